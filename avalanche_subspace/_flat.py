@@ -1,0 +1,26 @@
+"""Between a list of tensors and one flat vector."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+
+def flatten(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    pieces = vector.split([tensor.numel() for tensor in like])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
+
+
+@torch.no_grad()
+def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
+    for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):
+        tensor.copy_(piece)
+
+
+def shared_corner(first: Sequence[int], second: Sequence[int]) -> tuple[slice, ...]:
+    """The index of what a tensor keeps when it grows from one of these shapes to the other."""
+    return tuple(slice(min(sizes)) for sizes in zip(first, second, strict=True))

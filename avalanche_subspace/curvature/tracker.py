@@ -1,0 +1,138 @@
+"""A streaming estimate of the Hessian's top subspace, whose effort follows the drift."""
+
+import math
+import weakref
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace._state import PlainState
+from avalanche_subspace.curvature import krylov
+from avalanche_subspace.curvature.hessian import HessianSampler
+from avalanche_subspace.curvature.kernels import fast_dtype
+from avalanche_subspace.curvature.subspace import Subspace
+
+# A rising eigenvector is picked up below the top k, and is ready when it crosses into them.
+SPARE_VECTORS = 3
+MIN_GAIN = 0.3
+MIN_BATCH = 256
+MAX_ROUNDS = 4
+START_TOLERANCE = 0.1
+
+
+class Tracker(PlainState):
+    """Follows the top subspace with an occasional block product on fresh samples.
+
+    It starts with a rough solve. Each later round multiplies the basis by the Hessians of two
+    half-batches. What the halves agree on is drift and the rest is sampling noise: their ratio
+    sets how far the basis moves, and the drift sets when the next round comes.
+
+    Args:
+        tolerance: the mean squared relative residual to allow, beyond the sampling noise of a
+            converged solve.
+        max_interval: the most steps between two rounds.
+        mixed_precision: whether the matrix products and convolutions inside a float32 model's
+            Hessian products may run in bfloat16, on hardware that has it.
+    """
+
+    __module__ = "avalanche_subspace.curvature"
+    _SETTINGS = ("tolerance", "max_interval", "mixed_precision")
+
+    def __init__(
+        self, *, tolerance: float = 0.003, max_interval: int = 16, mixed_precision: bool = True
+    ) -> None:
+        check_range(1e-9, 1, tolerance=tolerance)
+        check_counts(max_interval=max_interval)
+        self.tolerance = tolerance
+        self.max_interval = max_interval
+        self.mixed_precision = mixed_precision
+        self._estimate: _Estimate | None = None
+        self._interval = 1.0
+        self._steps_waited = 0
+
+    def solve(self, sampler: HessianSampler, k: int) -> Subspace:
+        self._steps_waited += 1
+        if self._estimate is None or self._estimate.sampler() is not sampler or self._estimate.k != k:
+            self._estimate = None  # Frees its vectors before the new ones are made.
+            weight = next(iter(sampler.parameters.values()))
+            self._estimate = _Estimate(sampler, k, fast_dtype(weight) if self.mixed_precision else None)
+            self._interval, self._steps_waited = 1.0, 0
+        elif self._steps_waited >= int(self._interval):
+            lag = self._catch_up(self._estimate, sampler)
+            # The basis turns in proportion to the steps waited, and the lag is that angle squared.
+            growth = min(max(1 / math.sqrt(lag + 1e-9), 0.25), 1.5)
+            self._interval = min(max(self._interval * growth, 1), self.max_interval)
+            self._steps_waited = 0
+        return Subspace(self._estimate.vectors[:k], self._estimate.values[:k])
+
+    def vectors_held(self, k: int) -> int:
+        """The most weight-sized vectors in memory at once."""
+        return krylov.vectors_held(k + SPARE_VECTORS)
+
+    def _catch_up(self, estimate: "_Estimate", sampler: HessianSampler) -> float:
+        """Run rounds until the basis is near, and return how far behind it was: 1 is just allowed."""
+        lags = []
+        for _ in range(MAX_ROUNDS):
+            drift, noise = estimate.update(sampler)
+            lags.append(drift / (self.tolerance + noise * estimate.batch_size / sampler.samples))
+            if lags[-1] <= 3:
+                break
+        return lags[0]
+
+
+class _Estimate:
+    """The leading eigenpairs of a running average of mini-batch Hessians."""
+
+    def __init__(self, sampler: HessianSampler, k: int, product_dtype: torch.dtype | None) -> None:
+        self.sampler = weakref.ref(sampler)
+        self.k = k
+        self.batch_size = min(max(sampler.samples // 4, MIN_BATCH), sampler.population)
+        self._product_dtype = product_dtype
+        hessian = sampler.fixed(product_dtype=product_dtype)
+        width = min(k + SPARE_VECTORS, hessian.size)
+        start = krylov.solve(
+            hessian,
+            width,
+            tolerance=START_TOLERANCE,
+            max_products=30 + 6 * width,
+            generator=sampler.generator,
+        )
+        self.vectors, self.values = start.subspace.vectors, start.subspace.values
+        self._lowest_value = start.lowest_value
+
+    def update(self, sampler: HessianSampler) -> tuple[float, float]:
+        """Take in one batch. Returns the drift and the noise, as mean squared relative residuals."""
+        vectors, k = self.vectors, self.k
+        sizes = [-(-self.batch_size // 2), max(self.batch_size // 2, 1)]
+        first, second = (sampler.draw(n, product_dtype=self._product_dtype).multiply(vectors) for n in sizes)
+        images = first.lerp_(second, sizes[1] / sum(sizes))
+        deviations = second.sub_(images)[:k]
+        reduced = images @ vectors.T
+        residuals = images.addmm_(reduced, vectors, alpha=-1)
+        deviations.addmm_(deviations @ vectors.T, vectors, alpha=-1)
+
+        scales = krylov.scales(self.values.maximum(reduced.diagonal()))[:k]
+        norms = torch.stack([residuals[:k].norm(dim=1), deviations.norm(dim=1)])
+        total, noise = (norms / scales).square().mean(dim=1).tolist()
+        noise *= 1 - self.batch_size / sampler.population
+        drift = max(total - noise, 0.0)
+        gain = max(drift / total, MIN_GAIN) if total > 0 else 1.0
+
+        # Within the span the average is diagonalised, so that the ranking is algebraic.
+        values, rotation = krylov.descending_eigh(torch.lerp(self.values.diag(), reduced, gain))
+        self._lowest_value = min(self._lowest_value, values[-1].item())
+        # Outside it this is a power step, shortened where it would amplify negative curvature.
+        steps = gain / krylov.scales(values).maximum(gain * (values - self._lowest_value) / 1.5)
+        moved = (rotation @ vectors).addmm_(steps[:, None] * rotation, residuals)
+        self.vectors, self.values = _orthonormalize_in_order(moved), values
+        return drift, noise
+
+
+def _orthonormalize_in_order(rows: Tensor) -> Tensor:
+    """Gram–Schmidt, through the Cholesky factor where that is accurate: it is many times faster."""
+    gram = (rows @ rows.T).to("cpu", torch.float64)
+    # The rows are an orthonormal set plus steps orthogonal to it, so short rows are well conditioned.
+    if gram.diagonal().max() > 4:
+        return torch.linalg.qr(rows.T).Q.T.contiguous()
+    return torch.linalg.cholesky(gram).inverse().to(rows) @ rows

@@ -1,0 +1,96 @@
+"""The ``avalanche-subspace`` command. Heavy modules are imported only by the commands that need them."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from avalanche_subspace.experiments import catalog
+from avalanche_subspace.experiments.errors import UsageError
+
+FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, overrides = parser.parse_known_args(argv)
+    if arguments.command == "run":
+        # An override typed after one of these lists has been taken for an item of it.
+        for items in (arguments.methods, arguments.seeds):
+            overrides += [item for item in items if "=" in item]
+            items[:] = [part for item in items if "=" not in item for part in item.split(",") if part]
+    for extra in overrides:
+        if arguments.command != "run" or extra.startswith("-") or "=" not in extra:
+            parser.error(f"unrecognized argument {extra}. An override of run has the form optimizer.lr=0.1")
+    try:
+        if arguments.command == "list":
+            print(catalog.listing())
+            return 0
+        if arguments.command == "report":
+            _report(arguments.folder, arguments.baseline)
+            return 0
+        return _run(arguments, overrides)
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return MISUSED if isinstance(error, UsageError) else FAILED
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command goes on from the last finished experience.", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    from avalanche_subspace.experiments.sweep import sweep
+
+    if arguments.jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, not {arguments.jobs}")
+    if arguments.seeds:
+        overrides.append(f"seeds=[{', '.join(arguments.seeds)}]")
+    failures = sweep(
+        catalog.find_config(arguments.config),
+        arguments.output,
+        overrides=overrides,
+        methods=arguments.methods,
+        jobs=arguments.jobs,
+        cluster="slurm" if arguments.slurm else None,
+    )
+    _report(arguments.output, None)
+    if failures:
+        print(f"{failures} of the runs failed. The same command tries them again.", file=sys.stderr)
+    return FAILED if failures else 0
+
+
+def _report(folder: Path, baseline: str | None) -> None:
+    from avalanche_subspace.experiments.report import write_report
+
+    print(f"\n{write_report(folder, baseline)}\n")
+    print(f"Report: {folder / 'report.md'}")
+    print(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
+    print("        then open http://localhost:6006/?smoothing=0 and see the group Comparison")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="avalanche-subspace", description="Compare continual-learning methods on Avalanche's benchmarks."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("list", help="show the shipped configs, with their purpose and cost")
+
+    run = commands.add_parser(
+        "run",
+        help="run a config, or go on with it, and write its report",
+        usage="%(prog)s CONFIG --output DIR [options] [KEY=VALUE ...]",
+        epilog="KEY=VALUE overrides a setting, as in optimizer.lr=0.1 or methods.bulk.plugins.0.k=5.",
+    )
+    run.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped name such as quickstart")
+    run.add_argument("--output", metavar="DIR", type=Path, required=True, help="the folder for the runs")
+    run.add_argument("--methods", metavar="NAME", nargs="+", default=[], help="run only these methods")
+    run.add_argument("--seeds", metavar="N", nargs="+", default=[], help="use these training seeds")
+    where = run.add_mutually_exclusive_group()
+    where.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on this machine")
+    where.add_argument("--slurm", action="store_true", help="submit the runs to Slurm and wait for them")
+
+    report = commands.add_parser("report", help="write the tables and figures of the finished runs")
+    report.add_argument("folder", metavar="DIR", type=Path, help="the output folder of a run")
+    report.add_argument("--baseline", metavar="NAME", help="the method to take paired differences against")
+    return parser

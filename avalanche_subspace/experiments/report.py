@@ -1,0 +1,149 @@
+"""The ``report`` command: report.md, table.csv, table.tex and the figures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from avalanche_subspace.experiments import storage, tables
+from avalanche_subspace.experiments.errors import UsageError, unknown
+from avalanche_subspace.experiments.figures import draw_figures
+from avalanche_subspace.experiments.results import (
+    Variant,
+    load_variants,
+    mean_and_deviation,
+    paired_difference,
+    rankings,
+    unfinished_runs,
+)
+
+FIGURES = {
+    "average_accuracy": "Accuracy (%)",
+    "average_incremental_accuracy": "Incremental accuracy (%)",
+    "average_max_forgetting": "Forgetting (%)",
+}
+
+
+def write_report(output: Path, baseline: str | None = None) -> str:
+    """Returns the main table."""
+    if not storage.run_folders(output):
+        raise UsageError(f"{output} holds no runs. Give the folder that was the --output of a run.")
+    about = storage.read_json(output / storage.COMPARISON) if (output / storage.COMPARISON).exists() else {}
+    variants = load_variants(output, about.get("methods", []))
+    if baseline is not None and baseline not in (finished := {variant.method for variant in variants}):
+        raise UsageError(f"--baseline: {unknown('finished method', baseline, finished)}")
+    baseline = baseline or about.get("baseline")
+    rank_by = about.get("rank_by", "average_accuracy")
+    ranked = rankings(variants, rank_by)
+    shown = [v for v in variants if v.method not in ranked or v is ranked[v.method][0]]
+    pairs = [(v, other) for v in shown if v.method != baseline and (other := _partner(v, shown, baseline))]
+
+    rows = _main_rows(shown)
+    parts = [f"# {tables.escape_markdown(about.get('name', output.resolve().name))}"]
+    parts += [tables.escape_markdown(about.get("description", "")), tables.markdown(rows), _LEGEND]
+    parts.append(about.get("notes", "").strip())
+    if missing := unfinished_runs(output):
+        lines = [f"- {tables.escape_markdown(f'{run}: {state}')}" for run, state in missing.items()]
+        parts += ["## Runs left out", "\n".join(lines)]
+    if pairs:
+        parts += [f"## Paired differences from {tables.escape_markdown(str(baseline))}", _paired_table(pairs)]
+        parts.append("In points, on the seeds that both have; in brackets, the 95 % Student interval.")
+    for method, points in ranked.items():
+        parts += [f"## Grid of {tables.escape_markdown(method)}, on validation data", _ranking_table(points)]
+        parts.append(f"Ranked by `{rank_by}`. The main table has the test figures of the first row only.")
+    if shown:
+        parts.append("## Figures")
+        parts += [
+            f"![{title}](figures/{name})" for name, title in draw_figures(output / "figures", shown).items()
+        ]
+        parts += ["## Origin", _origin(variants)]
+
+    storage.write_text(output / "report.md", "\n\n".join(filter(None, parts)) + "\n")
+    storage.write_text(output / "table.tex", tables.latex(rows))
+    records = [_record(variant, _partner(variant, shown, baseline)) for variant in shown]
+    storage.write_text(output / "table.csv", tables.comma_separated(records))
+    return tables.markdown(rows)
+
+
+_LEGEND = (
+    "Mean ± standard deviation over seeds, on the test set. Accuracy is the mean over experiences at the "
+    "end; incremental accuracy is the mean, over time, of the accuracy on all samples seen; forgetting is "
+    "the mean drop from an experience's best accuracy. Time covers training, evaluation and any "
+    "spectrum logging."
+)
+
+
+def _partner(variant: Variant, shown: Sequence[Variant], baseline: str | None) -> Variant | None:
+    """The baseline's only row, or the one at the same grid point."""
+    rows = [other for other in shown if other.method == baseline]
+    return (
+        rows[0] if len(rows) == 1 else next((other for other in rows if other.point == variant.point), None)
+    )
+
+
+def _spread(values: dict[int, float], scale: float = 100, digits: int = 2) -> str:
+    numbers = [n for n in mean_and_deviation(list(values.values())) if n is not None]
+    return " ± ".join(f"{scale * number:.{digits}f}" for number in numbers) or "–"
+
+
+def _main_rows(variants: Sequence[Variant]) -> list[list[str]]:
+    rows = [["Method", "Seeds", *FIGURES.values(), "Time (s)"]]
+    for variant in variants:
+        seeds, seconds = str(len(variant.results)), _spread(variant.by_seed("seconds"), 1, 1)
+        rows.append([variant.label, seeds, *(_spread(variant.by_seed(key)) for key in FIGURES), seconds])
+        for name in next(iter(variant.results.values()))["other_classifiers"]:
+            cells = (_spread(variant.by_seed("other_classifiers", name, key)) for key in FIGURES)
+            rows.append([f"{variant.label}, {name.replace('_', ' ')}", seeds, *cells, "–"])
+    return rows
+
+
+def _paired_table(pairs: Sequence[tuple[Variant, Variant]]) -> str:
+    rows = [["Method", "Pairs", *(title.removesuffix(" (%)") for title in FIGURES.values())]]
+    for variant, other in pairs:
+        rows.append([variant.label, str(len(variant.results.keys() & other.results.keys()))])
+        for key in FIGURES:
+            mean, reach = paired_difference(variant.by_seed(key), other.by_seed(key))
+            cell = "–" if mean is None else f"{100 * mean:+.2f}"
+            if mean is not None and reach is not None:
+                cell += f" [{100 * (mean - reach):+.2f}, {100 * (mean + reach):+.2f}]"
+            rows[-1].append(cell)
+    return tables.markdown(rows)
+
+
+def _ranking_table(points: Sequence[Variant]) -> str:
+    rows = [
+        [
+            point.point,
+            str(len(point.results)),
+            *(_spread(point.by_seed("validation", key)) for key in FIGURES),
+        ]
+        for point in points
+    ]
+    return tables.markdown([["Setting", "Seeds", *FIGURES.values()], *rows])
+
+
+def _record(variant: Variant, partner: Variant | None) -> dict[str, Any]:
+    record: dict[str, Any] = {"method": variant.method, "grid": variant.point, "seeds": len(variant.results)}
+    for key in (*FIGURES, "seconds"):
+        record[key], record[f"{key}_std"] = mean_and_deviation(list(variant.by_seed(key).values()))
+    for key in FIGURES if partner and partner is not variant else ():
+        assert partner is not None
+        difference = paired_difference(variant.by_seed(key), partner.by_seed(key))
+        record[f"{key}_difference"], record[f"{key}_difference_ci95"] = difference
+    return record
+
+
+def _origin(variants: Sequence[Variant]) -> str:
+    results = [result for variant in variants for result in variant.results.values()]
+    facts = {
+        "Seeds": map(str, sorted({result["seed"] for result in results})),
+        "Hardware": (
+            "{processor}, device {device}, {threads} thread(s)".format(**r["hardware"]) for r in results
+        ),
+        "Commit": (str(result["commit"] or "unknown") for result in results),
+        "Versions": (", ".join(map(" ".join, result["versions"].items())) for result in results),
+    }
+    lines = [
+        f"- {name}: {tables.escape_markdown('; '.join(dict.fromkeys(values)))}"
+        for name, values in facts.items()
+    ]
+    return "\n".join([*lines, f"- Settings: each run's `{storage.CONFIG}`"])

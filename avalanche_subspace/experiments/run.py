@@ -1,0 +1,157 @@
+"""One run: a method and a seed, from wherever it last got to."""
+
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.training import JointTraining
+from avalanche.training.determinism.rng_manager import RNGManager
+from filelock import FileLock
+
+from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin
+from avalanche_subspace.experiments import checkpoint, recording, storage
+from avalanche_subspace.experiments.assembly import build_strategy, choose_device
+from avalanche_subspace.experiments.components import build, find
+from avalanche_subspace.experiments.evaluation import MAIN, evaluate
+from avalanche_subspace.experiments.events import EventLog
+from avalanche_subspace.experiments.plan import Options, Run, digest
+from avalanche_subspace.experiments.provenance import provenance
+from avalanche_subspace.experiments.streams import Streams, build_streams
+from avalanche_subspace.experiments.training import train
+from avalanche_subspace.host.batches import whole_batch_loading
+from avalanche_subspace.host.faults import without_deprecation_notices
+from avalanche_subspace.metrics.formulas import seen_accuracies
+
+SHARED_FOLDER = ".first-experiences"
+# Without "tfevents" in its name, TensorBoard does not show it as a run.
+_SHARED_EVENTS = "events"
+
+
+def execute(run: Run, options: Options, slot: int = 0) -> None:
+    folder = options.output / run.folder
+    with FileLock(folder / storage.LOCK), whole_batch_loading(), without_deprecation_notices():
+        if (folder / storage.RESULT).exists():
+            return
+        (folder / storage.FAILURE).unlink(missing_ok=True)
+        if run.settings["threads"]:
+            torch.set_num_threads(run.settings["threads"])
+        device = choose_device(run.settings["device"], slot)
+        origin = provenance(device)
+        streams = build_streams(run.settings["benchmark"], run.settings["validation"])
+        with closing(EventLog(folder / storage.EVENTS)) as log:
+            trainer = _Trainer(run, folder, streams, log, device, options.progress_bars)
+            if trainer.progress.experiences:
+                print(
+                    f"{run.folder}: resuming after experience {trainer.progress.experiences - 1}",
+                    file=sys.stderr,
+                )
+            else:
+                recording.log_hyperparameters(log, run)
+                if options.share_first_experience:
+                    trainer.adopt_first_experience(options.output / SHARED_FOLDER)
+            while trainer.progress.experiences < len(streams.train):
+                trainer.advance()
+            weights = {name: tensor.cpu() for name, tensor in trainer.strategy.model.state_dict().items()}
+            checkpoint.save_tensors(folder / storage.WEIGHTS, weights)
+            recording.write_results(folder, run, trainer.progress, streams, log, origin)
+
+
+class _Trainer:
+    def __init__(
+        self, run: Run, folder: Path, streams: Streams, log: EventLog, device: torch.device, bars: bool
+    ) -> None:
+        self._run, self._streams, self._log, self._device, self._bars = run, streams, log, device, bars
+        self._checkpoint = folder / storage.CHECKPOINT
+        if self._checkpoint.exists():
+            self._load(self._checkpoint)
+        else:
+            RNGManager.set_random_seeds(run.seed)
+            self.strategy, self.progress = build_strategy(run.settings, device, log), checkpoint.Progress()
+        log.rewind(self.progress.events_bytes)
+
+    def advance(self) -> None:
+        """Train the next experience, evaluate, and save."""
+        strategy, progress, streams, settings = (
+            self.strategy,
+            self.progress,
+            self._streams,
+            self._run.settings,
+        )
+        index, joint = progress.experiences, isinstance(strategy, JointTraining)
+        for plugin in strategy.plugins:
+            if isinstance(plugin, EOPCPlugin) and not self._bars:
+                plugin.progress = False
+        if settings["compile"]:
+            strategy.model.compile()
+
+        started = time.perf_counter()
+        title = f"{self._run.folder}: experience {index}" if self._bars else None
+        experiences = streams.train if joint else streams.train[index]
+        train(strategy, experiences, streams.test, bfloat16=settings["bfloat16"], bar_title=title)
+        for name, stream in (("validation", streams.validation), ("test", streams.test)):
+            for classifier, row in (
+                evaluate(strategy, stream, logged=name == "test").items() if stream else ()
+            ):
+                progress.matrices.setdefault(name, {}).setdefault(classifier, []).append(row)
+        progress.seconds += time.perf_counter() - started
+        progress.experiences = len(streams.train) if joint else index + 1
+        progress.boundaries.append(strategy.clock.train_iterations)
+
+        recording.log_comparison(self._log, progress, streams)
+        self._save()
+        # A sweep that is being tuned shows no test figures as it goes.
+        shown = "validation" if streams.validation else "test"
+        sizes = [len(experience.dataset) for experience in getattr(streams, shown)]
+        accuracy = seen_accuracies(progress.matrices[shown][MAIN][-1:] * progress.experiences, sizes)[-1]
+        print(
+            f"{self._run.folder}: {progress.experiences}/{len(streams.train)} experiences, "
+            f"{accuracy:.1%} {shown} accuracy on them, {progress.seconds:.0f} s",
+            file=sys.stderr,
+        )
+
+    def adopt_first_experience(self, shared: Path) -> None:
+        """Take it from the run that lacks the plugins that only start later, training that if need be."""
+        specs = self._run.settings["plugins"]
+        idle = _idle_in_first_experience(specs)
+        settings = self._run.settings | {"plugins": [spec for i, spec in enumerate(specs) if i not in idle]}
+        folder = shared / digest([self._run.seed, self._device.type, settings])
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / storage.LOCK):
+            if not (folder / storage.CHECKPOINT).exists():
+                with closing(EventLog(folder / _SHARED_EVENTS)) as log:
+                    run = replace(self._run, settings=settings)
+                    _Trainer(run, folder, self._streams, log, self._device, self._bars).advance()
+        self._load(folder / storage.CHECKPOINT)
+        self._log.append_file(folder / _SHARED_EVENTS)
+        self.strategy.experience = self._streams.train[0]
+        for index in idle:
+            plugin = build(specs[index], "plugin")
+            self.strategy.plugins.insert(index, plugin)
+            plugin.after_training_exp(self.strategy)
+        self.strategy.experience = None
+        self._save()
+
+    def _save(self) -> None:
+        self.progress.events_bytes = self._log.sync()
+        checkpoint.save(self._checkpoint, self.strategy, self.progress, self._streams, self._log)
+        # Unbroken runs go on from the file too, so that they cannot differ from resumed ones.
+        self._load(self._checkpoint)
+
+    def _load(self, path: Path) -> None:
+        self.strategy, self.progress = checkpoint.load(path, self._streams, self._log, self._device)
+
+
+def _idle_in_first_experience(specs: list[dict[str, Any]]) -> list[int]:
+    types = [find(spec["type"], "plugin") for spec in specs]
+    # The spectrum follows a projection's choice of parameters from the first step on.
+    followed = HessianSpectrumPlugin in types
+    return [
+        index
+        for index, (kind, spec) in enumerate(zip(types, specs, strict=True))
+        if kind is EOPCPlugin
+        or (kind is SubspaceProjectionPlugin and not (followed and spec.get("parameters")))
+    ]

@@ -1,0 +1,69 @@
+"""The files of an output folder, and writing them so that a crash never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from avalanche_subspace.experiments.errors import UsageError
+
+FORMAT_VERSION = 1
+
+COMPARISON = "comparison.json"
+CONFIG = "config.yaml"
+RESULT = "result.json"
+FAILURE = "failure.json"
+SCALARS = "scalars.json"
+WEIGHTS = "weights.pt"
+CHECKPOINT = "checkpoint.pt"
+EVENTS = "events.out.tfevents.0"
+LOCK = ".lock"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of ``path`` once all of it is on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, data: dict[str, Any], indent: int | None = 1) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION} | data, indent=indent) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return supported(json.loads(path.read_bytes()), path)
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+
+
+def supported(data: Any, path: Path) -> dict[str, Any]:
+    if not isinstance(data, dict) or "format_version" not in data:
+        raise UsageError(f"{path} was not written by avalanche-subspace")
+    if data["format_version"] > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format {data['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade avalanche-subspace."
+        )
+    return data
+
+
+def run_folders(output: Path) -> list[Path]:
+    """Those of every run that was planned, finished or not."""
+    found = [*output.glob(f"*/seed-*/{CONFIG}"), *output.glob(f"*/*/seed-*/{CONFIG}")]
+    return sorted(path.parent for path in found)

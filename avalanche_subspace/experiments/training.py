@@ -1,0 +1,72 @@
+"""What the runner adds while a strategy trains: a divergence check, bfloat16 and a progress bar."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from tqdm import tqdm
+
+from avalanche_subspace.host.faults import keep_heads_in_float32
+from avalanche_subspace.host.strategy import position
+
+
+def train(
+    strategy: Any, experiences: Any, test: Sequence[Any], *, bfloat16: bool, bar_title: str | None
+) -> None:
+    with ExitStack() as stack:
+        bar = stack.enter_context(tqdm(desc=bar_title, unit="step", leave=False, disable=bar_title is None))
+        helpers: list[Any] = [_Supervision(bar)]
+        if bfloat16:
+            helpers.append(_Autocast(stack.enter_context(ExitStack())))
+        # Attached for this call only, so that no checkpoint refers to them.
+        for helper in helpers:
+            strategy.plugins.insert(0, helper)
+            stack.callback(strategy.plugins.remove, helper)
+        strategy.train(experiences, eval_streams=[test])
+
+
+class _Supervision(SupervisedPlugin):
+    def __init__(self, bar: Any) -> None:
+        super().__init__()
+        self._bar = bar
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if self._bar.total is None and hasattr(strategy.dataloader, "__len__"):
+            self._bar.total = strategy.train_epochs * len(strategy.dataloader)
+
+    def after_forward(self, strategy: Any, **kwargs: Any) -> None:
+        # Some losses raise on NaN, with a message that does not say so.
+        if isinstance(strategy.mb_output, torch.Tensor) and strategy.mb_output.isnan().any():
+            _diverged(strategy, "the model's output, and so the loss, is NaN")
+
+    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+        self._bar.update()
+        if not strategy.loss.isfinite().all():
+            _diverged(strategy, f"the loss is {strategy.loss.sum().item()}")
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        if not all(parameter.isfinite().all() for parameter in strategy.model.parameters()):
+            _diverged(strategy, "the weights are NaN or infinite")
+
+
+def _diverged(strategy: Any, cause: str) -> None:
+    raise FloatingPointError(f"training diverged: {cause} {position(strategy)}. Try a lower learning rate.")
+
+
+class _Autocast(SupervisedPlugin):
+    """Only the training forward pass: weights, losses, curvature and evaluation keep their precision."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def before_forward(self, strategy: Any, **kwargs: Any) -> None:
+        for hook in keep_heads_in_float32(strategy.model):
+            self._stack.callback(hook.remove)
+        self._stack.enter_context(torch.autocast(strategy.device.type, torch.bfloat16))
+
+    def after_forward(self, strategy: Any, **kwargs: Any) -> None:
+        self._stack.close()
+        strategy.mb_output = strategy.mb_output.float()

@@ -1,0 +1,228 @@
+"""Whole batches from an Avalanche data set, sliced from the tensors at the bottom of it.
+
+An Avalanche data set is a tree of subsets, concatenations and transforms, walked once for every
+sample. Here it is walked once in all, for which source and which transforms each sample has.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
+from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute, data_loader
+from avalanche.benchmarks.utils.classification_dataset import lookup
+from avalanche.benchmarks.utils.data import _FlatDataWithTransform
+from avalanche.benchmarks.utils.data_loader import MultiDatasetDataLoader
+from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData, LazyIndices, LazyRange
+from avalanche.benchmarks.utils.transforms import flat_transforms_recursive
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torchvision.datasets import CIFAR10, CIFAR100
+
+from avalanche_subspace.host.transforms import UnbatchableError, batched, to_unit_range
+
+Reader = Callable[[Tensor], list[Tensor]]
+
+_compiled: dict[int, Reader | None] = {}
+
+
+def read_batch(dataset: Any, indices: Tensor) -> list[Tensor]:
+    """The collated samples of any data set at ``indices``, as a loader would give them."""
+    reader = _reader(dataset)
+    if reader is not None:
+        return reader(indices)
+    collate = getattr(dataset, "collate_fn", default_collate)
+    return list(collate([dataset[index] for index in indices.tolist()]))
+
+
+@contextmanager
+def whole_batch_loading() -> Iterator[None]:
+    """Make every loader of every strategy read whole batches, where the data allows it.
+
+    Strategies build loaders in many private places (replay, importances, stored logits), so the
+    two classes that they all go through are patched. Their samplers stay as they are.
+    """
+    stock_loader = MultiDatasetDataLoader._make_pytorch_loader
+
+    def make_loader(self: Any, datasets: Sequence[Any], batch_sampler: Any) -> Any:
+        readers = [_reader(dataset) for dataset in datasets]
+        if None in readers or self.loader_kwargs["collate_fn"] is not default_collate:
+            return stock_loader(self, datasets, batch_sampler)
+        return DataLoader(
+            _Concatenation(readers, [len(dataset) for dataset in datasets]),
+            batch_sampler=batch_sampler,
+            collate_fn=list,
+            pin_memory=self.loader_kwargs.get("pin_memory", False),
+        )
+
+    def get_items(self: Any, indices: Sequence[int]) -> list[Any]:
+        reader = _reader(self)
+        if reader is None:
+            return [self[index] for index in indices]
+        return list(zip(*reader(torch.as_tensor(indices)), strict=True))
+
+    with (
+        patch.object(MultiDatasetDataLoader, "_make_pytorch_loader", make_loader),
+        # It would visit every sample once more, each epoch, to find that FFCV is not set up.
+        patch.object(data_loader, "has_ffcv_support", lambda _: False),
+        patch.object(AvalancheDataset, "__getitems__", get_items, create=True),
+    ):
+        yield
+
+
+class _Concatenation(torch.utils.data.Dataset[Any]):
+    def __init__(self, readers: Sequence[Any], sizes: Sequence[int]) -> None:
+        self._readers = readers
+        self._parts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        self._positions = torch.cat([torch.arange(size) for size in sizes])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
+        return _read_parts(self._readers, self._parts, self._positions, torch.as_tensor(indices))
+
+
+def _read_parts(readers: Sequence[Reader], parts: Tensor, positions: Tensor, indices: Tensor) -> list[Tensor]:
+    """Sample i is number ``positions[i]`` of reader ``parts[i]``."""
+    if len(readers) == 1:
+        return readers[0](positions[indices])
+    parts, order = parts[indices].sort(stable=True)
+    present, counts = parts.unique_consecutive(return_counts=True)
+    groups = positions[indices][order].split(counts.tolist())
+    pieces = [readers[part](group) for part, group in zip(present.tolist(), groups, strict=True)]
+    back = order.argsort()
+    return [torch.cat(column)[back] for column in zip(*pieces, strict=True)]
+
+
+def _reader(dataset: Any) -> Reader | None:
+    if not isinstance(dataset, AvalancheDataset):
+        return None
+    # By identity, since Avalanche's data sets cannot be hashed.
+    if id(dataset) not in _compiled:
+        try:
+            _compiled[id(dataset)] = _compile(dataset)
+        except UnbatchableError:
+            _compiled[id(dataset)] = None
+        weakref.finalize(dataset, _compiled.pop, id(dataset))
+    return _compiled[id(dataset)]
+
+
+def _compile(dataset: Any) -> Reader:
+    customised = type(dataset).__getitem__.__module__.partition(".")[0] != "avalanche"
+    if customised or dataset.collate_fn is not default_collate or not len(dataset):
+        raise UnbatchableError
+    everything = np.arange(len(dataset))
+    root = dataset._flat_data
+    readers: dict[tuple[int, ...], tuple[int, Reader]] = {}
+    parts, positions = np.empty_like(everything), np.empty_like(everything)
+    for leaf in _leaves(root, everything, everything):
+        steps = [_steps(leaf.ancestors, root._transform_groups.current_group, column) for column in (0, 1)]
+        key = (id(leaf.source), *map(id, steps[0] + steps[1]))
+        if key not in readers:
+            readers[key] = len(readers), _source_reader(leaf.source, *steps)
+        parts[leaf.slots], positions[leaf.slots] = readers[key][0], leaf.positions
+    sources = [reader for _, reader in readers.values()]
+    read = partial(_read_parts, sources, torch.from_numpy(parts), torch.from_numpy(positions))
+    extras = [
+        _column(attribute) for attribute in dataset._data_attributes.values() if attribute.use_in_getitem
+    ]
+    return lambda indices: [*read(indices), *(column[indices] for column in extras)]
+
+
+@dataclass(frozen=True)
+class _Leaf:
+    """The root's samples at ``slots`` are this source's samples at ``positions``."""
+
+    source: Any
+    slots: np.ndarray
+    positions: np.ndarray
+    ancestors: tuple[Any, ...]
+
+
+def _leaves(
+    node: Any, slots: np.ndarray, positions: np.ndarray, above: tuple[Any, ...] = ()
+) -> Iterator[_Leaf]:
+    if isinstance(node, DataAttribute):
+        node = node.data
+    if not isinstance(node, FlatData):
+        yield _Leaf(node, slots, positions, above)
+        return
+    if node._indices is not None:
+        positions = _as_array(node._indices)[positions]
+    starts = np.array([0, *node._cumulative_sizes])
+    children = np.searchsorted(starts, positions, side="right") - 1
+    for child in np.unique(children):
+        chosen = children == child
+        yield from _leaves(
+            node._datasets[child], slots[chosen], positions[chosen] - starts[child], (node, *above)
+        )
+
+
+def _as_array(indices: Any) -> np.ndarray:
+    if isinstance(indices, LazyIndices) and not isinstance(indices, LazyRange):
+        indices._to_eager()
+        indices = indices._eager_list
+    return np.asarray(indices, dtype=np.int64)
+
+
+def _column(attribute: Any) -> Tensor:
+    everything = np.arange(len(attribute))
+    leaves = list(_leaves(attribute, everything, everything))
+    values = []
+    for leaf in leaves:
+        if isinstance(leaf.source, ConstantSequence):
+            values += [leaf.source[0]] * len(leaf.slots)
+        else:
+            values += [leaf.source[position] for position in leaf.positions.tolist()]
+    column = default_collate(values)
+    if not isinstance(column, Tensor):
+        raise UnbatchableError
+    return column[np.concatenate([leaf.slots for leaf in leaves]).argsort()]
+
+
+def _steps(nodes: Sequence[Any], group: str, column: int) -> list[Any]:
+    """The transforms that one column of a sample goes through, innermost first."""
+    transforms = [
+        groups[group]
+        for node in nodes
+        if isinstance(node, _FlatDataWithTransform)
+        for groups in (node._frozen_transform_groups, node._transform_groups)
+    ]
+    return flat_transforms_recursive(transforms, column)
+
+
+def _source_reader(source: Any, input_steps: list[Any], label_steps: list[Any]) -> Reader:
+    if getattr(source, "transform", None) or getattr(source, "target_transform", None):
+        raise UnbatchableError
+    if type(source) is TensorMNIST:
+        inputs, labels = source.data[:, None], source.targets
+        steps = [to_unit_range, *batched(input_steps, pillow=False)]
+    elif type(source) in (CIFAR10, CIFAR100):
+        inputs, labels = torch.from_numpy(source.data).permute(0, 3, 1, 2), torch.tensor(source.targets)
+        steps = batched(input_steps, pillow=True)
+    elif type(source) is TensorDataset and len(source.tensors) == 2:
+        inputs, labels = source.tensors
+        if input_steps and inputs.ndim != 4:
+            raise UnbatchableError
+        steps = batched(input_steps, pillow=False)
+    else:
+        raise UnbatchableError
+
+    for step in label_steps:
+        if not (isinstance(step, partial) and step.func is lookup and isinstance(step.args[0], list)):
+            raise UnbatchableError
+    tables = [torch.tensor(step.args[0]) for step in label_steps]
+
+    def read(positions: Tensor) -> list[Tensor]:
+        x, y = inputs.index_select(0, positions), labels[positions]
+        for transform in steps:
+            x = transform(x)
+        for table in tables:
+            y = table[y]
+        return [x.contiguous(), y]
+
+    return read

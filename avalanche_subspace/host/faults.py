@@ -1,0 +1,110 @@
+"""Ways round the faults of Avalanche 0.6.0. Each has a test that shows the fault."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from avalanche.models import IncrementalClassifier
+from avalanche.models.cosine_layer import CosineIncrementalClassifier, CosineLinear
+from avalanche.training.losses import ICaRLLossPlugin
+from avalanche.training.plugins import AGEMPlugin, MIRPlugin
+from avalanche.training.supervised.icarl import _ICaRLPlugin
+from avalanche.training.templates.base_sgd import PeriodicEval
+from avalanche.training.utils import cycle
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+
+def repair_checkpoints() -> None:
+    """Make Avalanche's ``save_checkpoint`` work. Importing any of our plugins does this."""
+    # torch.optim deletes its submodules' names, so dill cannot find the optimisers' classes.
+    for name, module in list(sys.modules.items()):
+        package, _, child = name.rpartition(".")
+        if package == "torch.optim" and not hasattr(torch.optim, child):
+            setattr(torch.optim, child, module)
+    # These two hold generators, which cannot be pickled. Between experiences neither has started.
+    AGEMPlugin.__getstate__ = lambda self: vars(self) | {"buffer_dliter": None}
+    AGEMPlugin.__setstate__ = _restore_agem
+    MIRPlugin.__getstate__ = _mir_state
+    MIRPlugin.__setstate__ = _restore_mir
+
+
+def _restore_agem(plugin: Any, state: dict[str, Any]) -> None:
+    vars(plugin).update(state, buffer_dliter=iter(state["buffer_dataloader"] or []))
+
+
+def _mir_state(plugin: Any) -> dict[str, Any]:
+    batches = plugin.replay_loader
+    return vars(plugin) | {"replay_loader": batches and batches.gi_frame.f_locals["loader"]}
+
+
+def _restore_mir(plugin: Any, state: dict[str, Any]) -> None:
+    loader = state["replay_loader"]
+    vars(plugin).update(state, replay_loader=None if loader is None else cycle(loader))
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, also of a ``FeatureExtractorModel``, which keeps features with their graph."""
+    kept = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
+
+
+def run_before_consumers(strategy: Any, plugin: Any) -> None:
+    """Move ``plugin`` ahead of iCaRL's class means and teacher, and of the evaluation.
+
+    Safe inside one of that plugin's hooks: the plugins after it keep their positions.
+    """
+    plugins = strategy.plugins
+    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval)
+    first = next(i for i, other in enumerate(plugins) if other is plugin or isinstance(other, consumers))
+    plugins.insert(first, plugins.pop(plugins.index(plugin)))
+
+
+def request_final_evaluation(strategy: Any) -> None:
+    """Periodic evaluation skips the end of an experience if the last epoch was just evaluated."""
+    for plugin in strategy.plugins:
+        if isinstance(plugin, PeriodicEval):
+            plugin.do_final = plugin.eval_every >= 0
+
+
+def with_stable_names(model: nn.Module, blocks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Join a cosine head's blocks of a basis: as the head grows it renames them and moves rows."""
+    joined = dict(blocks)
+    for name, module in model.named_modules():
+        if isinstance(module, CosineIncrementalClassifier):
+            head = f"{name}.fc".lstrip(".")
+            halves = [f"{head}.fc1.weight", f"{head}.fc2.weight"]
+            if all(half in joined for half in halves):
+                joined[f"{head}.weight"] = torch.cat([joined.pop(half) for half in halves], dim=1)
+    return joined
+
+
+def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
+    """Task and cosine heads write their logits into a float32 tensor, which fails under autocast."""
+    heads = (module for module in model.modules() if isinstance(module, IncrementalClassifier | CosineLinear))
+    return [head.register_forward_hook(lambda _, __, logits: logits.float()) for head in heads]
+
+
+def with_dataset(experience: Any, dataset: Any) -> Any:
+    """Avalanche's own validation split loses the task labels and benchmark that strategies need."""
+    result = copy.copy(experience)
+    result._dataset = dataset
+    return result
+
+
+@contextmanager
+def without_deprecation_notices() -> Iterator[None]:
+    """Avalanche's replay strategies call its own deprecated methods, and override any filter for it."""
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def show_others(message: Any, category: Any, *details: Any, **options: Any) -> None:
+            if category is not DeprecationWarning:
+                show(message, category, *details, **options)
+
+        warnings.showwarning = show_others
+        yield

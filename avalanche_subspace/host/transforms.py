@@ -1,0 +1,72 @@
+"""Whole-batch versions of the transforms in Avalanche's MNIST and CIFAR benchmarks."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks.classic.cmnist import PixelsPermutation
+from torch import Tensor
+from torchvision import transforms
+
+BatchTransform = Callable[[Tensor], Tensor]
+
+
+class UnbatchableError(Exception):
+    """The data has no whole-batch equivalent that we know, so it is read sample by sample."""
+
+
+def to_unit_range(images: Tensor) -> Tensor:
+    return images.float().div_(255)
+
+
+def batched(steps: Sequence[Any], *, pillow: bool) -> list[BatchTransform]:
+    """The equivalents of ``steps`` on N × C × H × W tensors.
+
+    ``pillow`` says that the originals start from Pillow images, for which uint8 tensors stand in.
+    """
+    result: list[BatchTransform] = []
+    for step in steps:
+        kind = type(step)
+        if kind is transforms.ToTensor and pillow:
+            result.append(to_unit_range)
+            pillow = False
+        elif kind is transforms.Normalize and not pillow:
+            mean, std = (torch.as_tensor(values).view(-1, 1, 1) for values in (step.mean, step.std))
+            result.append(partial(_normalize, mean, std))
+        elif kind is PixelsPermutation and not pillow:
+            result.append(partial(_permute, torch.as_tensor(step.permutation)))
+        elif kind is transforms.RandomHorizontalFlip:
+            result.append(partial(_flip, step.p))
+        elif kind is transforms.RandomCrop and _pads_with_zeros(step):
+            result.append(partial(_crop, step.size, step.padding))
+        else:
+            raise UnbatchableError
+    if pillow:
+        raise UnbatchableError
+    return result
+
+
+def _pads_with_zeros(crop: Any) -> bool:
+    plain = crop.padding_mode == "constant" and crop.fill == 0 and not crop.pad_if_needed
+    return plain and isinstance(crop.padding, int)
+
+
+def _normalize(mean: Tensor, std: Tensor, images: Tensor) -> Tensor:
+    return (images - mean).div_(std)
+
+
+def _permute(order: Tensor, images: Tensor) -> Tensor:
+    return images.flatten(1).gather(1, order.expand(len(images), -1)).view(images.shape)
+
+
+def _flip(probability: float, images: Tensor) -> Tensor:
+    flipped = (torch.rand(len(images)) < probability).nonzero()[:, 0]
+    return images.index_copy(0, flipped, images[flipped].flip(-1))
+
+
+def _crop(size: Sequence[int], padding: int, images: Tensor) -> Tensor:
+    windows = F.pad(images, (padding,) * 4).unfold(2, size[0], 1).unfold(3, size[1], 1)
+    top, left = (torch.randint(choices, (len(images),)) for choices in windows.shape[2:4])
+    return windows[torch.arange(len(images)), :, top, left].contiguous()

@@ -1,0 +1,27 @@
+"""Summaries of an accuracy matrix, whose row i has each experience's accuracy after experience i."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+Matrix = Sequence[Sequence[float]]
+
+
+def seen_accuracies(matrix: Matrix, sizes: Sequence[int]) -> list[float]:
+    """After each experience, the accuracy on all test samples of the experiences so far."""
+    return [fmean(row[: i + 1], weights=sizes[: i + 1]) for i, row in enumerate(matrix)]
+
+
+def max_forgetting(matrix: Matrix) -> float | None:
+    """The mean, over the earlier experiences, of the best earlier accuracy minus the last one."""
+    *earlier, last = matrix
+    drops = [max(row[j] for row in earlier) - last[j] for j in range(min(len(earlier), len(last) - 1))]
+    return fmean(drops) if drops else None
+
+
+def summary(matrix: Matrix, sizes: Sequence[int], *, joint: bool) -> dict[str, object]:
+    return {
+        "accuracy_matrix": matrix,
+        "average_accuracy": fmean(matrix[-1]),
+        "average_incremental_accuracy": None if joint else fmean(seen_accuracies(matrix, sizes)),
+        "average_max_forgetting": 0.0 if joint else max_forgetting(matrix),
+    }

@@ -1,0 +1,73 @@
+"""The two ends of a path in one live model: pairing their tensors, and moving between them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from avalanche_subspace._flat import assign, flatten, shared_corner
+from avalanche_subspace.paths.settings import HeadStart
+
+
+def snapshot(model: nn.Module) -> dict[str, Tensor]:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: tensor.detach().clone() for name, tensor in tensors}
+
+
+def _expanded(earlier: Tensor | None, current: Tensor) -> Tensor:
+    """``earlier`` in the shape of ``current``, which fills in what it lacks."""
+    result = current.detach().clone()
+    if earlier is not None and earlier.ndim == current.ndim:
+        corner = shared_corner(earlier.shape, current.shape)
+        result[corner] = earlier[corner]
+    return result
+
+
+class Ends:
+    """An earlier snapshot of a model (the start) and its weights now (the end).
+
+    The path covers the parameters that differ, so frozen and idle ones stay as they are. Float
+    buffers that differ follow the straight line, and all other buffers stay at the end's values.
+    """
+
+    def __init__(self, model: nn.Module, earlier: Mapping[str, Tensor]) -> None:
+        def changed(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            starts = {name: _expanded(earlier.get(name), tensor) for name, tensor in named.items()}
+            return {name: start for name, start in starts.items() if not torch.equal(start, named[name])}
+
+        parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
+        self.start = changed(parameters)
+        self.end = {name: parameters[name].detach().clone() for name in self.start}
+        self.parameters: dict[str, Tensor] = {name: parameters[name] for name in self.start}
+        buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
+        self._buffers = {name: (start, buffers[name].clone()) for name, start in changed(buffers).items()}
+        self._model = model
+
+    @torch.no_grad()
+    def load(self, weights: Tensor, at: float) -> None:
+        """Give the model these weights, and the buffers that belong at λ = ``at``."""
+        assign(list(self.parameters.values()), weights)
+        for name, (start, end) in self._buffers.items():
+            torch.lerp(start, end, at, out=self._model.get_buffer(name))
+
+    def load_start(self) -> None:
+        self.load(flatten(self.start.values()), 0.0)
+
+    def load_end(self) -> None:
+        self.load(flatten(self.end.values()), 1.0)
+
+    def start_new_rows(self, rows: Mapping[str, Tensor], rule: HeadStart, scale: float) -> None:
+        """Set the start's ``rows`` (a mask for each parameter), which only new classes use."""
+        for name, mask in rows.items() if rule != "previous" else ():
+            block = self.end[name][mask]
+            if rule == "trained":
+                pass
+            elif block.ndim == 1:
+                block.zero_()
+            elif rule == "uniform":
+                block.uniform_(-scale, scale)
+            else:
+                fan_out, fan_in = len(block), block[0].numel()
+                variance = {"kaiming": 1 / fan_out, "xavier": 2 / (fan_out + fan_in), "normal": scale**2}
+                block.normal_(0, variance[rule] ** 0.5)
+            self.start[name][mask] = block
