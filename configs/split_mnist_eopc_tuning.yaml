@@ -4,7 +4,7 @@ cost: about 10 core-minutes; downloads MNIST
 benchmark: {type: SplitMNIST, n_experiences: 5, fixed_class_order: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 model: {type: MLP, width: 100}
 optimizer: {type: SGD, lr: 0.1}
-training: {train_epochs: 3, train_mb_size: 128}
+training: {train_epochs: 1, train_mb_size: 128}
 threads: 1
 seeds: [10, 11]
 validation: 0.1
