@@ -1,5 +1,5 @@
 description: The subspace study's Permuted MNIST protocol, with plain, bulk and dominant SGD beside joint training.
-cost: about 25 core-minutes a seed; downloads MNIST
+cost: about 20 core-minutes a seed; downloads MNIST
 notes: |
   The full protocol of Asadli et al., "Does Catastrophic Forgetting Happen in Tiny Subspaces?". They publish, as
   accuracy / forgetting from one run each: joint 96.60 / 0, SGD 64.08 / 31.31, bulk 62.09 / 33.50, dominant

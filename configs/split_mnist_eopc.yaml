@@ -1,8 +1,8 @@
 description: Replay with and without EOPC on class-incremental Split MNIST, from a shared first experience.
-cost: about 2 core-minutes; downloads MNIST
+cost: about a minute; downloads MNIST
 notes: |
-  EOPC runs with its defaults, which were chosen on validation data by `split_mnist_eopc_tuning`, as was the
-  learning rate, for Replay alone.
+  EOPC runs with its defaults, which were chosen on validation data by `split_mnist_eopc_tuning`, as were the
+  learning rate and the number of epochs, for Replay alone.
 
 benchmark: {type: SplitMNIST, n_experiences: 5, fixed_class_order: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 model: {type: MLP, width: 100}

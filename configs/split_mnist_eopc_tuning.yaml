@@ -1,5 +1,5 @@
 description: The search behind split_mnist_eopc and EOPC's defaults, ranked on a tenth of the training data.
-cost: about 10 core-minutes; downloads MNIST
+cost: about 5 core-minutes; downloads MNIST
 
 benchmark: {type: SplitMNIST, n_experiences: 5, fixed_class_order: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 model: {type: MLP, width: 100}

@@ -132,7 +132,7 @@ def _search(
             del residuals
             if exhausted or not len(candidates):
                 vectors = rotation[:k] @ basis[:used]
-                return Solution(Subspace(vectors, values[:k], residual=errors.max().item()), lowest)
+                return Solution(Subspace(vectors, values[:k].clone(), residual=errors.max().item()), lowest)
         if used + width > limit and limit < hessian.size:
             kept = k + (limit - k) // 3
             basis[:kept] = rotation[:kept] @ basis[:used]

@@ -44,7 +44,7 @@ class _Supervision(SupervisedPlugin):
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         self._bar.update()
         if not strategy.loss.isfinite().all():
-            _diverged(strategy, f"the loss is {strategy.loss.sum().item()}")
+            _diverged(strategy, f"the loss is {'NaN' if strategy.loss.isnan().any() else 'infinite'}")
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         if not all(parameter.isfinite().all() for parameter in strategy.model.parameters()):

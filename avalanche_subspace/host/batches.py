@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute, data_loader
-from avalanche.benchmarks.utils.classification_dataset import lookup
+from avalanche.benchmarks.utils.classification_dataset import _TensorClassificationDataset, lookup
 from avalanche.benchmarks.utils.data import _FlatDataWithTransform
 from avalanche.benchmarks.utils.data_loader import MultiDatasetDataLoader
 from avalanche.benchmarks.utils.flat_data import ConstantSequence, FlatData, LazyIndices, LazyRange
@@ -204,7 +204,7 @@ def _source_reader(source: Any, input_steps: list[Any], label_steps: list[Any]) 
     elif type(source) in (CIFAR10, CIFAR100):
         inputs, labels = torch.from_numpy(source.data).permute(0, 3, 1, 2), torch.tensor(source.targets)
         steps = batched(input_steps, pillow=True)
-    elif type(source) is TensorDataset and len(source.tensors) == 2:
+    elif type(source) in (TensorDataset, _TensorClassificationDataset) and len(source.tensors) == 2:
         inputs, labels = source.tensors
         if input_steps and inputs.ndim != 4:
             raise UnbatchableError

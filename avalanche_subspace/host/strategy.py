@@ -20,7 +20,8 @@ def measuring(model: nn.Module) -> Iterator[None]:
     cudnn_was_enabled = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = cudnn_was_enabled and not recurrent
     try:
-        with frozen(model, keep_training=(TrainEvalModel,)):
+        # A compiled model would not run the hooks that find its features.
+        with frozen(model, keep_training=(TrainEvalModel,)), torch.compiler.set_stance("force_eager"):
             yield
     finally:
         torch.backends.cudnn.enabled = cudnn_was_enabled

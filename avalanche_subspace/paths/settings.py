@@ -17,7 +17,7 @@ class PathSettings:
     """The defaults are our own recipe. docs/eopc.md explains each setting."""
 
     switch_point: float = 0.75
-    head_start: HeadStart = "previous"
+    head_start: HeadStart = "trained"
     head_scale: float = 1.0
     frequencies: int = 4
     epochs: int = 10

@@ -127,6 +127,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         self, strategy: Any, ends: Ends, current: list[Class], settings: PathSettings
     ) -> None:
         experience = strategy.clock.train_exp_counter
+        trained_norm = flatten(strategy.model.parameters()).norm()
         try:
             with measuring(strategy.model):
                 exemplars = Exemplars(
@@ -157,8 +158,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         self.path = path
         with measuring(strategy.model):
             after = exemplars.accuracies()
-        trained = flatten(ends.end.values())
-        moved = torch.dist(flatten(ends.parameters.values()), trained) / trained.norm()
+        moved = torch.dist(flatten(ends.parameters.values()), flatten(ends.end.values())) / trained_norm
         values = {"EOPC/relative_weight_change": moved.item()}
         for side in before:
             values[f"EOPC/memory_accuracy_{side}_before"] = before[side]

@@ -1,0 +1,78 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from scipy.stats import ttest_rel
+
+from avalanche_subspace.experiments import tables
+from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.metrics.formulas import summary
+
+
+def store(output, method, seed, accuracy, *, grid=None, validation=None):
+    def figures(value):
+        return summary([[0.9, 0.0], [value, value]], [10, 10], joint=False) | {"test_sizes": [10, 10]}
+
+    folder = output / method / (str(len(list(output.rglob("seed-*")))) if grid else "") / f"seed-{seed}"
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").touch()
+    origin = {"versions": {}, "commit": None, "hardware": {"device": "cpu", "processor": "any", "threads": 1}}
+    stored = {
+        "format_version": 1,
+        "method": method,
+        "seed": seed,
+        "grid": grid or {},
+        "seconds": 1.0,
+        **origin,
+    }
+    stored |= figures(accuracy) | {"other_classifiers": {}, "validation": validation and figures(validation)}
+    (folder / "result.json").write_text(json.dumps(stored))
+
+
+def rows(output):
+    with (output / "table.csv").open() as file:
+        return {row["method"]: row for row in csv.DictReader(file)}
+
+
+def test_means_deviations_and_paired_intervals(tmp_path):
+    base, better = [0.5, 0.6, 0.7, 0.1], [0.52, 0.65, 0.71]
+    for method, values in (("base", base), ("better", better)):
+        for seed, value in enumerate(values):
+            store(tmp_path, method, seed, value)
+    assert main(["report", str(tmp_path), "--baseline", "base"]) == 0
+    row, report = rows(tmp_path)["better"], (tmp_path / "report.md").read_text()
+    low, high = ttest_rel(better, base[:3]).confidence_interval()
+    assert float(row["average_accuracy_std"]) == pytest.approx(np.std(better, ddof=1))
+    assert float(row["average_accuracy_difference"]) == pytest.approx((low + high) / 2)
+    assert float(row["average_accuracy_difference_ci95"]) == pytest.approx((high - low) / 2)
+    assert f"[{100 * low:+.2f}, {100 * high:+.2f}]" in report
+    assert r"62.67 $\pm$ 9.71" in (tmp_path / "table.tex").read_text()
+    assert (tmp_path / "figures" / "experience_accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_grid_is_ranked_on_validation_and_not_on_test(tmp_path):
+    for seed in (0, 1):
+        store(tmp_path, "a", seed, 0.987, grid={"lr": 1}, validation=0.4)
+        store(tmp_path, "a", seed, 0.3, grid={"lr": 2}, validation=0.6)
+    store(tmp_path, "a", 0, 0.987, grid={"lr": "lost a seed"}, validation=0.9)
+    assert main(["report", str(tmp_path)]) == 0
+    assert rows(tmp_path)["a"]["grid"] == "lr=2"
+    assert "98.7" not in (tmp_path / "report.md").read_text()
+
+
+def test_users_text_stays_text(tmp_path):
+    store(tmp_path, "a_b", 0, 0.5, grid={"name": "x|y\n<b>$\\z{%&"})
+    assert main(["report", str(tmp_path)]) == 0
+    assert r"| a_b (name=x\|y \<b\>\$\\z{%&) |" in (tmp_path / "report.md").read_text()
+    assert r"\textless{}b\textgreater{}\$\textbackslash{}z\{\%\&" in (tmp_path / "table.tex").read_text()
+    assert tables.comma_separated([{"a": "=1+1", "b": -1.0}]) == "a,b\n'=1+1,-1.0\n"
+
+
+def test_an_empty_folder_and_a_later_format_are_explained(tmp_path, capsys):
+    assert main(["report", str(tmp_path)]) == 2
+    assert "holds no runs" in capsys.readouterr().err
+    store(tmp_path, "a", 0, 0.5)
+    (tmp_path / "a" / "seed-0" / "result.json").write_text('{"format_version": 99}')
+    assert main(["report", str(tmp_path)]) == 2
+    assert "Upgrade" in capsys.readouterr().err

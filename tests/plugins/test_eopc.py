@@ -1,0 +1,215 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks import ni_benchmark
+from avalanche.training import DER, ER_ACE, ICaRL, Naive, Replay
+from avalanche.training.plugins import ReplayPlugin
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from avalanche_subspace import EOPCPlugin
+from avalanche_subspace._flat import assign
+from avalanche_subspace.host.replay import find_forward
+from avalanche_subspace.models import MultiHeadMLP
+from avalanche_subspace.plugins.exemplars import Exemplars, classes_of
+from tests.helpers import (
+    SIZE,
+    Hooks,
+    all_samples,
+    blobs,
+    logged,
+    network,
+    random_state,
+    seed_everything,
+    split_blobs,
+    strategy_for,
+    weights,
+)
+
+
+def eopc(**options):
+    return EOPCPlugin(**{"epochs": 2, "progress": False} | options)
+
+
+@pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
+@pytest.mark.parametrize("recipe", ["default", "paper", "code"])
+def test_avalanches_replay_strategies_work_as_they_are(kind, recipe, device):
+    trained = []
+    plugins = [Hooks(after_training_exp=lambda s: trained.append(weights(s.model))), eopc(recipe=recipe)]
+    strategy = strategy_for(
+        network("fixed", nn.BatchNorm1d(8)), plugins, kind, device=device, train_mb_size=8
+    )
+    strategy.train(split_blobs().train_stream)
+    change = torch.dist(weights(strategy.model), trained[-1]) / trained[-1].norm()
+    assert logged(strategy, "EOPC/relative_weight_change")[2] == pytest.approx(change.item(), rel=1e-4)
+    assert change > 1e-3
+    assert list(logged(strategy, "EOPC/loss")) == [0, 1, 2, 3]
+    assert list(logged(strategy, "EOPC/memory_accuracy_old_after")) == [1, 2]
+
+
+@pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
+def test_the_path_sees_old_and_new_classes_in_balance(kind):
+    batches = []
+
+    def collect(strategy):
+        if strategy.clock.train_exp_counter == 1:
+            current = classes_of(strategy.experience.dataset, False)
+            batches.extend(Exemplars(strategy, {(0, 0), (0, 1)}, current, 1000).shuffled())
+
+    strategy_for(network(), [Hooks(after_training_exp=collect)], kind).train(split_blobs().train_stream[:2])
+    [batch] = batches
+    assert torch.equal(batch.is_old, batch.labels < 2)
+    assert batch.is_old.sum() == (~batch.is_old).sum() >= 12
+    assert batch.forward()[1].shape[1] == 4
+
+
+@pytest.mark.parametrize("head", ["fixed", "growing", "cosine"])
+@pytest.mark.parametrize("evaluate", [False, True])
+@pytest.mark.parametrize("head_start", ["previous", "trained", "kaiming"])
+def test_path_ends_stay_aligned_as_the_head_grows(head, evaluate, head_start):
+    benchmark, plugin, models = split_blobs(order=(2, 0, 3, 1, 5, 4)), eopc(head_start=head_start), []
+    keep = Hooks(after_training_exp=lambda strategy: models.append(copy.deepcopy(strategy.model)))
+    strategy = strategy_for(network(head), [keep, plugin], Replay)
+    x = torch.randn(5, SIZE)
+    for experience in benchmark.train_stream:
+        previous = copy.deepcopy(strategy.model)
+        strategy.train(experience)
+        if plugin.path is not None:
+            start, end = copy.deepcopy(models[-1]), copy.deepcopy(models[-1])
+            assign(list(start.parameters()), plugin.path.point(0))
+            assign(list(end.parameters()), plugin.path.point(1))
+            old, new = experience.previous_classes, experience.classes_in_this_experience
+            torch.testing.assert_close(start(x)[:, old], previous(x)[:, old])
+            torch.testing.assert_close(end(x), models[-1](x))
+            # With the trained body, only the head's new rows can make these logits differ.
+            start[0] = end[0]
+            ratio = start(x)[:, new] / end(x)[:, new]
+            assert torch.allclose(ratio, ratio[0, 0], rtol=1e-3) == (head_start == "trained")
+        if evaluate:
+            strategy.eval(benchmark.test_stream)
+
+
+def test_without_fitting_the_result_is_a_point_on_the_line():
+    states = []
+    keep = Hooks(
+        after_training_exp=lambda strategy: states.append(copy.deepcopy(strategy.model.state_dict()))
+    )
+    strategy = strategy_for(
+        network("fixed", nn.BatchNorm1d(8)),
+        [keep, eopc(epochs=0, switch_point=0.6, head_start="previous")],
+        Replay,
+    )
+    strategy.train(split_blobs().train_stream[:2])
+    for name, tensor in strategy.model.state_dict().items():
+        expected = (
+            states[0][name].lerp(states[1][name], 0.6) if tensor.is_floating_point() else states[1][name]
+        )
+        torch.testing.assert_close(tensor, expected)
+
+
+def test_it_draws_nothing_from_the_global_generators_and_keeps_modes_and_frozen_layers():
+    outcomes = []
+    for plugins in ([], [eopc(recipe="paper")]):
+        seed_everything()
+        model = network("fixed", nn.Linear(8, 8), nn.Dropout(0.2))
+        model[1].requires_grad_(False)
+        strategy_for(model, plugins, Replay).train(split_blobs().train_stream)
+        outcomes.append((random_state(), [m.training for m in model.modules()], model[1].weight.tolist()))
+    assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.parametrize("appended", [False, True])
+def test_icarl_follows_and_reports_the_final_weights(appended):
+    benchmark, plugin = split_blobs(), eopc(switch_point=0.3)
+    strategy = strategy_for(network(), [] if appended else [plugin], ICaRL, eval_every=1, lr=2.0)
+    if appended:
+        strategy.plugins.append(plugin)
+    for experience in benchmark.train_stream:
+        reported = strategy.train(experience, eval_streams=[benchmark.test_stream])
+    memory = next(p for p in strategy.plugins if hasattr(p, "x_memory"))
+    for x, y in zip(memory.x_memory, memory.y_memory, strict=True):
+        mean = F.normalize(F.normalize(strategy.model.feature_extractor(x)).mean(dim=0), dim=0)
+        torch.testing.assert_close(strategy.model.eval_classifier.class_means[y[0]], mean)
+    assert torch.equal(weights(strategy._criterion.old_model), weights(strategy.model))
+    assert reported == strategy.eval(benchmark.test_stream)
+
+
+def test_task_heads():
+    model, plugin = MultiHeadMLP(input_size=SIZE, width=8), eopc(head_start="kaiming")
+    strategy = strategy_for(model, [plugin], Replay, train_epochs=10)
+    strategy.train(split_blobs(tasks=True).train_stream)
+    assert logged(strategy, "EOPC/memory_accuracy_old_after")[2] > 0.9
+    start = plugin.path.point(0)
+    assert not start[-2:].any(), "the newest head's bias starts at zero"
+    assert start[-20:-18].all(), "an older head's does not"
+
+
+def test_experiences_that_bring_no_new_class():
+    benchmark = ni_benchmark(blobs(per_class=30), blobs(seed=1), 3, balance_experiences=True, seed=0)
+    strategy = strategy_for(network("growing"), [eopc(head_start="kaiming")], Replay, train_epochs=10)
+    strategy.train(benchmark.train_stream)
+    for side in ("old", "new"):
+        assert logged(strategy, f"EOPC/memory_accuracy_{side}_after")[2] > 0.8
+    assert logged(strategy, "EOPC/relative_weight_change")[2] > 0
+
+
+def test_a_users_strategy_can_offer_the_interface():
+    class Own(Naive):
+        passes = 0
+
+        def replay_memory(self):
+            return TensorDataset(*all_samples(stream[0].dataset))
+
+        def features_and_logits(self, x, task_labels):
+            self.passes += 1
+            return self.model[0](x), self.model(x)
+
+    stream = split_blobs().train_stream
+    strategy = strategy_for(network(), [eopc()], Own)
+    strategy.train(stream[:2])
+    assert strategy.passes > 0
+    assert logged(strategy, "EOPC/relative_weight_change")[1] > 0
+
+
+@pytest.mark.parametrize("head", ["fixed", "growing", "cosine"])
+def test_the_features_are_the_heads_input(head):
+    strategy = strategy_for(network(head), [], Replay)
+    strategy.train(split_blobs().train_stream)
+    x = torch.randn(4, SIZE)
+    features, logits = find_forward(strategy, x, [0])(x, torch.zeros(4))
+    assert torch.equal(features, strategy.model[:-1](x))
+    assert torch.equal(logits, strategy.model(x))
+
+
+def test_a_missing_memory_is_an_error_before_any_step():
+    with pytest.raises(ValueError, match="needs a replay memory, and Naive has none"):
+        strategy_for(network(), [eopc(), Hooks(before_forward=pytest.fail)]).train(split_blobs().train_stream)
+
+
+def test_a_failed_fit_leaves_the_trained_weights():
+    trained = []
+    plugins = [
+        Hooks(after_training_exp=lambda s: trained.append(weights(s.model))),
+        ReplayPlugin(24),
+        eopc(lr=1e300),
+    ]
+    strategy = strategy_for(network(), plugins)
+    with pytest.raises(FloatingPointError, match=r"path loss is not finite.*after experience 1"):
+        strategy.train(split_blobs().train_stream)
+    assert torch.equal(weights(strategy.model), trained[-1])
+
+
+def test_progress_is_shown(capsys):
+    strategy_for(network(), [EOPCPlugin()], Replay).train(split_blobs().train_stream[:2])
+    assert "EOPC" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"switch_point": 1.5}, {"recipe": "mine"}, {"head_start": "he"}, {"epochs": -1}, {"radius": -1}],
+)
+def test_bad_settings_are_named(arguments):
+    with pytest.raises(ValueError, match=next(iter(arguments))):
+        EOPCPlugin(**arguments)
