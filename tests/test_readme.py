@@ -1,0 +1,68 @@
+"""The README's examples, run from a built wheel outside the checkout."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(language):
+    [block] = re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return block
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True
+    )
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    (folder / "mine.yaml").write_text(example("yaml"))
+
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(folder / "site"), "OMP_NUM_THREADS": "1"}
+        return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=environment, text=True)
+
+    assert run("-c", "import avalanche_subspace as a; print(a.__file__)").startswith(str(folder))
+    return run
+
+
+def test_the_python_example(python):
+    printed = python("-c", example("python"))
+    assert float(re.search(r"^largest eigenvalue: (.+)", printed, re.MULTILINE)[1]) > 0
+    assert float(re.search(r"^accuracy: (.+)", printed, re.MULTILINE)[1]) > 0.5
+
+
+def test_the_commands(python):
+    run, report, listing = (
+        python("-m", "avalanche_subspace", *shlex.split(line)[1:]) for line in example("console").splitlines()
+    )
+    assert "| replay_eopc |     2 |" in run
+    assert report == run
+    assert "permuted_mnist" in listing
+
+
+def test_the_quickstart(python):
+    printed = python("-m", "avalanche_subspace", "run", "quickstart", "--output", "quickstart", "--jobs", "2")
+    accuracy = {
+        name: float(value) for name, value in re.findall(r"^\| (\w+) +\| +1 \| +([\d.]+)", printed, re.M)
+    }
+    assert list(accuracy) == ["naive", "bulk", "dominant", "replay", "replay_eopc"]
+    assert min(accuracy["replay"], accuracy["replay_eopc"]) > accuracy["naive"] + 30
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
