@@ -40,13 +40,15 @@ def frozen(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[N
 
     A module of a ``keep_training`` type stays in training mode itself, though its children do not.
     """
-    before = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    before = [(module, module.training, dict(module._buffers.items())) for module in model.modules()]
     try:
         for module, _, buffers in before:
             module.training = isinstance(module, keep_training)
-            module._buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+            for name, buffer in buffers.items():
+                module._buffers[name] = None if buffer is None else buffer.clone()
         yield
     finally:
         for module, training, buffers in before:
             module.training = training
-            module._buffers.update(buffers)
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer

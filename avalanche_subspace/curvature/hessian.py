@@ -24,15 +24,15 @@ KEPT_BYTES = 4 << 30
 
 
 @contextmanager
-def _twice_differentiable(dtype: torch.dtype | None) -> Iterator[None]:
+def _twice_differentiable(dtype: torch.dtype | None) -> Iterator[SecondOrderKernels]:
     # Fused attention, cuDNN's recurrent layers and compiled graphs have no second derivative.
     with (
         torch.enable_grad(),
         sdpa_kernel(SDPBackend.MATH),
         torch.compiler.set_stance("force_eager"),
-        SecondOrderKernels(dtype),
+        SecondOrderKernels(dtype) as kernels,
     ):
-        yield
+        yield kernels
 
 
 class Hessian(CurvatureOperator):
@@ -168,17 +168,11 @@ class HessianSampler:
         return min(KEPT_BYTES, available_bytes(next(iter(self.parameters.values())).device) // 3)
 
     def _graph_bytes(self, indices: Tensor) -> int:
-        sizes = {}
-
-        def record(tensor: Tensor) -> Tensor:
-            sizes[tensor.data_ptr()] = tensor.numel() * tensor.element_size()
-            return tensor.detach()
-
         batch = self._fetch(indices)
-        with torch.autograd.graph.saved_tensors_hooks(record, lambda t: t), _twice_differentiable(None):
+        with _twice_differentiable(None) as kernels:
             self._loss(batch)
         # The gradient pass saves about as much again.
-        return 2 * sum(sizes.values())
+        return 2 * kernels.saved_bytes
 
     def _hessian(self, batch: Batch, product_dtype: torch.dtype | None) -> Hessian:
         parameters = list(self.parameters.values())

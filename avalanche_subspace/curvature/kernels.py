@@ -115,6 +115,7 @@ class SecondOrderKernels(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self._dtype = dtype
+        self._saved_sizes: dict[int, int] = {}
         self._replacements: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
             F.linear: self._linear,
             F.conv2d: self._conv2d,
@@ -126,8 +127,21 @@ class SecondOrderKernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         replacement = self._replacements.get(func)
-        result = replacement(*args, **kwargs or {}) if replacement else None
-        return func(*args, **kwargs or {}) if result is None else result
+        # Being innermost, these hooks also undo activation checkpointing, whose second forward pass
+        # would come after this context and the model's evaluation mode have ended.
+        with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
+            result = replacement(*args, **kwargs or {}) if replacement else None
+            return func(*args, **kwargs or {}) if result is None else result
+
+    @property
+    def saved_bytes(self) -> int:
+        """The size of what the graph holds."""
+        return sum(self._saved_sizes.values())
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            self._saved_sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if self._dtype is None or weight.ndim != 2 or input.ndim != 2:

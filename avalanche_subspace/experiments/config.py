@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError, unknown
 from avalanche_subspace.experiments.keypaths import set_value
 from avalanche_subspace.experiments.yaml_files import parse_yaml, read_yaml
 
 _METHOD_NAME = re.compile(r"[^\W_]([\w +().-]{0,62}[\w+)])?")
-_RESERVED_NAMES = {"figures", "report.md", "table.csv", "table.tex", "comparison.json"}
+_RESERVED_NAMES = {*storage.REPORT_FILES, storage.COMPARISON}
 
 
 def _listed(value: Any) -> Any:
@@ -33,6 +34,7 @@ Values = Annotated[
     list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
 ]
 Grids = Annotated[list[dict[str, Values]], BeforeValidator(_listed)]
+Text = Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_no_booleans)]
 
@@ -76,9 +78,9 @@ class Settings(_Shared):
 
 
 class Config(_Shared):
-    description: str = ""
-    cost: str = ""
-    notes: str = ""
+    description: Text = ""
+    cost: Text = ""
+    notes: Text = ""
     methods: Annotated[dict[str, Annotated[Method, BeforeValidator(lambda v: v or {})]], Field(min_length=1)]
     seeds: Annotated[list[Seed], BeforeValidator(_listed), Field(min_length=1)] = [0]
     grid: Grids = []

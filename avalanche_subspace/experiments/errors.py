@@ -11,8 +11,9 @@ class UsageError(Exception):
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
     """A message that names the nearest valid choice."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.3)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.3)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
     listing = f" The choices are: {', '.join(choices)}." if 0 < len(choices) <= 30 else ""
     return f"unknown {what} {name!r}.{hint}{listing}"
 

@@ -34,6 +34,12 @@ def locked(output: Path) -> Iterator[None]:
 
 def refuse_other_settings(output: Path, runs: list[Run]) -> None:
     """New seeds, methods and grid values may join a folder. Changed settings may not."""
+    if not (output / storage.COMPARISON).exists():
+        for name in storage.REPORT_FILES:
+            if (output / name).exists():
+                raise UsageError(
+                    f"{output / name} is not ours, and would be overwritten. Choose another --output."
+                )
     planned = {run.folder.parent: run for run in runs}
     of_method = {run.method: run for run in runs}
     for folder in storage.run_folders(output):
@@ -66,5 +72,7 @@ def write_plan(output: Path, config: Config, name: str, pending: list[Run]) -> N
         path, {"name": name, **about, "methods": list(dict.fromkeys([*config.methods, *earlier]))}
     )
     for run in pending:
+        if (output / run.folder / storage.RESULT).exists():
+            continue
         (output / run.folder).mkdir(parents=True, exist_ok=True)
         storage.write_text(output / run.folder / storage.CONFIG, dump_yaml(run.as_config()))

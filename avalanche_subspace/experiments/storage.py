@@ -12,6 +12,7 @@ from avalanche_subspace.experiments.errors import UsageError
 FORMAT_VERSION = 1
 
 COMPARISON = "comparison.json"
+REPORT_FILES = ("report.md", "table.csv", "table.tex", "figures")
 CONFIG = "config.yaml"
 RESULT = "result.json"
 FAILURE = "failure.json"

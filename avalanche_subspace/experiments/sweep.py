@@ -35,12 +35,15 @@ def sweep(
     output = output.resolve()
     executor = slurm.make_executor(output, config.slurm, cluster) if cluster else None
 
+    runs = workers.call("check:check_names", runs)
+    folders.refuse_other_settings(output, runs)
+    chosen = [run for run in runs if not methods or run.method in methods]
+    pending = [run for run in chosen if not (output / run.folder / storage.RESULT).exists()]
+    workers.call("check:try_building", pending, executor is None)
+
     with folders.locked(output):
-        runs = workers.call("check:check_names", runs)
+        # Again, since another command may have come and gone meanwhile.
         folders.refuse_other_settings(output, runs)
-        chosen = [run for run in runs if not methods or run.method in methods]
-        pending = [run for run in chosen if not (output / run.folder / storage.RESULT).exists()]
-        workers.call("check:try_building", pending, executor is None)
         if executor is None:
             pending = [_with_threads(run, jobs) for run in pending]
         folders.write_plan(output, config, path.stem, pending)

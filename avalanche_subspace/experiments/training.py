@@ -17,26 +17,29 @@ def train(
 ) -> None:
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(desc=bar_title, unit="step", leave=False, disable=bar_title is None))
-        helpers: list[Any] = [_Supervision(bar)]
-        if bfloat16:
-            helpers.append(_Autocast(stack.enter_context(ExitStack())))
+        autocast = stack.enter_context(ExitStack())
         # Attached for this call only, so that no checkpoint refers to them.
-        for helper in helpers:
-            strategy.plugins.insert(0, helper)
-            stack.callback(strategy.plugins.remove, helper)
+        first, last = _Supervision(bar, autocast), _Autocast(autocast)
+        strategy.plugins.insert(0, first)
+        stack.callback(strategy.plugins.remove, first)
+        if bfloat16:
+            strategy.plugins.append(last)
+            stack.callback(strategy.plugins.remove, last)
         strategy.train(experiences, eval_streams=[test])
 
 
 class _Supervision(SupervisedPlugin):
-    def __init__(self, bar: Any) -> None:
+    def __init__(self, bar: Any, autocast: ExitStack) -> None:
         super().__init__()
         self._bar = bar
+        self._autocast = autocast
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if self._bar.total is None and hasattr(strategy.dataloader, "__len__"):
             self._bar.total = strategy.train_epochs * len(strategy.dataloader)
 
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
+        self._autocast.close()
         # Some losses raise on NaN, with a message that does not say so.
         if isinstance(strategy.mb_output, torch.Tensor) and strategy.mb_output.isnan().any():
             _diverged(strategy, "the model's output, and so the loss, is NaN")
@@ -56,7 +59,10 @@ def _diverged(strategy: Any, cause: str) -> None:
 
 
 class _Autocast(SupervisedPlugin):
-    """Only the training forward pass: weights, losses, curvature and evaluation keep their precision."""
+    """Starts after every other plugin's ``before_forward``, and ends before any ``after_forward``.
+
+    So teachers, losses, curvature and evaluation all keep their precision.
+    """
 
     def __init__(self, stack: ExitStack) -> None:
         super().__init__()
@@ -65,8 +71,5 @@ class _Autocast(SupervisedPlugin):
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
         for hook in keep_heads_in_float32(strategy.model):
             self._stack.callback(hook.remove)
+        self._stack.callback(strategy.model.register_forward_hook(lambda _, __, out: out.float()).remove)
         self._stack.enter_context(torch.autocast(strategy.device.type, torch.bfloat16))
-
-    def after_forward(self, strategy: Any, **kwargs: Any) -> None:
-        self._stack.close()
-        strategy.mb_output = strategy.mb_output.float()

@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from avalanche.benchmarks.datasets.external_datasets.mnist import TensorMNIST
 from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute, data_loader
 from avalanche.benchmarks.utils.classification_dataset import _TensorClassificationDataset, lookup
@@ -117,16 +118,18 @@ def _compile(dataset: Any) -> Reader:
         raise UnbatchableError
     everything = np.arange(len(dataset))
     root = dataset._flat_data
-    readers: dict[tuple[int, ...], tuple[int, Reader]] = {}
+    sources: dict[tuple[int, ...], _Source] = {}
     parts, positions = np.empty_like(everything), np.empty_like(everything)
     for leaf in _leaves(root, everything, everything):
-        steps = [_steps(leaf.ancestors, root._transform_groups.current_group, column) for column in (0, 1)]
-        key = (id(leaf.source), *map(id, steps[0] + steps[1]))
-        if key not in readers:
-            readers[key] = len(readers), _source_reader(leaf.source, *steps)
-        parts[leaf.slots], positions[leaf.slots] = readers[key][0], leaf.positions
-    sources = [reader for _, reader in readers.values()]
-    read = partial(_read_parts, sources, torch.from_numpy(parts), torch.from_numpy(positions))
+        group = root._transform_groups.current_group
+        inputs, labels = (_steps(leaf.ancestors, group, column) for column in (0, 1))
+        permutation = inputs.pop(0) if inputs and type(inputs[0]) is PixelsPermutation else None
+        key = (id(leaf.source), permutation is None, *map(id, inputs + labels))
+        if key not in sources:
+            sources[key] = _Source(leaf.source, inputs, labels)
+        parts[leaf.slots] = list(sources).index(key)
+        positions[leaf.slots] = leaf.positions + sources[key].offset_for(permutation)
+    read = partial(_read_parts, list(sources.values()), torch.from_numpy(parts), torch.from_numpy(positions))
     extras = [
         _column(attribute) for attribute in dataset._data_attributes.values() if attribute.use_in_getitem
     ]
@@ -195,34 +198,56 @@ def _steps(nodes: Sequence[Any], group: str, column: int) -> list[Any]:
     return flat_transforms_recursive(transforms, column)
 
 
-def _source_reader(source: Any, input_steps: list[Any], label_steps: list[Any]) -> Reader:
-    if getattr(source, "transform", None) or getattr(source, "target_transform", None):
-        raise UnbatchableError
-    if type(source) is TensorMNIST:
-        inputs, labels = source.data[:, None], source.targets
-        steps = [to_unit_range, *batched(input_steps, pillow=False)]
-    elif type(source) in (CIFAR10, CIFAR100):
-        inputs, labels = torch.from_numpy(source.data).permute(0, 3, 1, 2), torch.tensor(source.targets)
-        steps = batched(input_steps, pillow=True)
-    elif type(source) in (TensorDataset, _TensorClassificationDataset) and len(source.tensors) == 2:
-        inputs, labels = source.tensors
-        if input_steps and inputs.ndim != 4:
-            raise UnbatchableError
-        steps = batched(input_steps, pillow=False)
-    else:
-        raise UnbatchableError
+class _Source:
+    """Tensors at the bottom of the tree, and the transforms above them.
 
-    for step in label_steps:
-        if not (isinstance(step, partial) and step.func is lookup and isinstance(step.args[0], list)):
-            raise UnbatchableError
-    tables = [torch.tensor(step.args[0]) for step in label_steps]
+    Permuted copies count as one source, laid end to end, so that a batch from fifty permuted tasks
+    is read as quickly as one from a single task.
+    """
 
-    def read(positions: Tensor) -> list[Tensor]:
-        x, y = inputs.index_select(0, positions), labels[positions]
-        for transform in steps:
+    def __init__(self, data: Any, input_steps: list[Any], label_steps: list[Any]) -> None:
+        if getattr(data, "transform", None) or getattr(data, "target_transform", None):
+            raise UnbatchableError
+        self._pillow = type(data) in (CIFAR10, CIFAR100)
+        self._steps = batched(input_steps, pillow=self._pillow)
+        if self._pillow:
+            self._inputs = torch.from_numpy(data.data).permute(0, 3, 1, 2)
+            self._labels = torch.tensor(data.targets)
+        elif type(data) is TensorMNIST:
+            self._inputs, self._labels = data.data[:, None], data.targets
+            self._steps.insert(0, to_unit_range)
+        elif type(data) in (TensorDataset, _TensorClassificationDataset) and len(data.tensors) == 2:
+            self._inputs, self._labels = data.tensors
+        else:
+            raise UnbatchableError
+        if input_steps and self._inputs.ndim != 4:
+            raise UnbatchableError
+        for step in label_steps:
+            if not (isinstance(step, partial) and step.func is lookup and isinstance(step.args[0], list)):
+                raise UnbatchableError
+        self._label_tables = [torch.tensor(step.args[0]) for step in label_steps]
+        self._permutations: dict[int, int] = {}
+        self._orders = torch.empty(0, self._inputs[0].numel(), dtype=torch.long)
+
+    def offset_for(self, permutation: Any) -> int:
+        """Where the copy with this ``PixelsPermutation``, if any, begins."""
+        if permutation is None:
+            return 0
+        if self._pillow:
+            raise UnbatchableError
+        if id(permutation) not in self._permutations:
+            self._permutations[id(permutation)] = len(self._orders)
+            self._orders = torch.cat([self._orders, torch.as_tensor(permutation.permutation)[None]])
+        return self._permutations[id(permutation)] * len(self._inputs)
+
+    def __call__(self, positions: Tensor) -> list[Tensor]:
+        rows = positions % len(self._inputs)
+        x, y = self._inputs.index_select(0, rows), self._labels[rows]
+        if len(self._orders):
+            orders = self._orders.index_select(0, positions // len(self._inputs))
+            x = x.flatten(1).gather(1, orders).view(x.shape)
+        for transform in self._steps:
             x = transform(x)
-        for table in tables:
+        for table in self._label_tables:
             y = table[y]
         return [x.contiguous(), y]
-
-    return read

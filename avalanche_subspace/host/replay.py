@@ -16,6 +16,7 @@ from avalanche.models import IncrementalClassifier, avalanche_forward
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils.data import TensorDataset
 
 Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -70,14 +71,20 @@ def find_forward(strategy: Any, x: Tensor, tasks: Sequence[int]) -> Forward:
     return forward
 
 
+def _has_matrix(module: nn.Module) -> bool:
+    if isinstance(module, parametrize.ParametrizationList):
+        return False
+    # A parametrised layer, such as one with weight normalisation, keeps its matrix in a child.
+    return any(p.ndim > 1 for p in module.parameters(recurse=parametrize.is_parametrized(module)))
+
+
 def _head(model: nn.Module, x: Tensor, task_labels: Tensor) -> nn.Module:
     """The last module to finish that has a weight matrix, or is one of Avalanche's heads."""
     finished: list[nn.Module] = []
     hooks = [
         module.register_forward_hook(lambda module, *_: finished.append(module))
         for module in model.modules()
-        if isinstance(module, IncrementalClassifier | CosineIncrementalClassifier)
-        or any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+        if isinstance(module, IncrementalClassifier | CosineIncrementalClassifier) or _has_matrix(module)
     ]
     try:
         with torch.no_grad():

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from avalanche.benchmarks.classic.cmnist import PixelsPermutation
 from torch import Tensor
 from torchvision import transforms
 
@@ -35,8 +34,6 @@ def batched(steps: Sequence[Any], *, pillow: bool) -> list[BatchTransform]:
         elif kind is transforms.Normalize and not pillow:
             mean, std = (torch.as_tensor(values).view(-1, 1, 1) for values in (step.mean, step.std))
             result.append(partial(_normalize, mean, std))
-        elif kind is PixelsPermutation and not pillow:
-            result.append(partial(_permute, torch.as_tensor(step.permutation)))
         elif kind is transforms.RandomHorizontalFlip:
             result.append(partial(_flip, step.p))
         elif kind is transforms.RandomCrop and _pads_with_zeros(step):
@@ -55,10 +52,6 @@ def _pads_with_zeros(crop: Any) -> bool:
 
 def _normalize(mean: Tensor, std: Tensor, images: Tensor) -> Tensor:
     return (images - mean).div_(std)
-
-
-def _permute(order: Tensor, images: Tensor) -> Tensor:
-    return images.flatten(1).gather(1, order.expand(len(images), -1)).view(images.shape)
 
 
 def _flip(probability: float, images: Tensor) -> Tensor:

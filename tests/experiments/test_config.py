@@ -61,6 +61,7 @@ def test_a_config_as_people_save_it_is_the_clean_one(tmp_path, content):
         ("lr:", "lrr:", "optimizer.lrr: .*Did you mean 'lr'"),
         ("trace:", "traec:", r"methods.ewc.plugins.0.traec: .*Did you mean 'trace'"),
         ("type: EWC", "type: EWCC", "unknown strategy 'EWCC'. Did you mean 'EWC'"),
+        ("type: SGD", "type: sgd", "Did you mean 'SGD'"),
         ("type: MLP", "type: nowhere.Net", "cannot import nowhere.Net"),
         ("type: MLP", "name: MLP", "model: needs a name under the key 'type'"),
         ("0.001", "fast", "optimizer.lr: .*number.*'fast'"),

@@ -159,6 +159,19 @@ def test_a_changed_config_is_refused(tmp_path, capsys):
     assert files(tmp_path / "out") == before
 
 
+def test_a_users_own_report_is_not_overwritten(tmp_path, capsys):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "report.md").write_text("mine")
+    assert run(tmp_path) == 2
+    assert "would be overwritten" in capsys.readouterr().err
+    assert files(tmp_path / "out") == {tmp_path / "out" / "report.md": b"mine"}
+
+
+def test_a_refused_config_leaves_no_folder(tmp_path):
+    assert run(tmp_path, "model.input_size=3") == 2
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_second_command_in_the_same_folder_is_refused(tmp_path, capsys):
     with FileLock(tmp_path / "out" / ".lock"):
         assert run(tmp_path) == 2

@@ -158,6 +158,13 @@ def test_a_grid_with_task_heads_validation_and_bfloat16(tmp_path):
     assert 'ours,"optimizer.lr=0.2,' in (tmp_path / "out" / "table.csv").read_text()
 
 
+def test_strategies_with_teachers_and_loops_of_their_own_run_in_bfloat16(tmp_path):
+    methods = {name: {"strategy": BASELINES[name]} for name in ("icarl", "lwf", "der", "er_ace")}
+    assert run(tmp_path, "training.train_epochs=3", "model.width=32", methods=methods, bfloat16=True) == 0
+    for name in methods:
+        assert result(tmp_path / "out" / name / "seed-0")["accuracy_matrix"][0][0] > 0.4
+
+
 def test_a_compiled_model_gives_nearly_the_same_weights(tmp_path):
     methods = {"ours": {"strategy": REPLAY, "plugins": OURS[1:], "grid": {"compile": [False, True]}}}
     assert run(tmp_path, "benchmark.n_experiences=2", methods=methods) == 0

@@ -183,6 +183,13 @@ def test_the_features_are_the_heads_input(head):
     assert torch.equal(logits, strategy.model(x))
 
 
+def test_a_weight_normalised_head_is_found():
+    model, x = network(), torch.randn(4, SIZE)
+    nn.utils.parametrizations.weight_norm(model[-1])
+    features, _ = find_forward(strategy_for(model, []), x, [0])(x, torch.zeros(4))
+    assert torch.equal(features, model[:-1](x))
+
+
 def test_a_missing_memory_is_an_error_before_any_step():
     with pytest.raises(ValueError, match="needs a replay memory, and Naive has none"):
         strategy_for(network(), [eopc(), Hooks(before_forward=pytest.fail)]).train(split_blobs().train_stream)

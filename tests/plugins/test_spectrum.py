@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from avalanche.training import ICaRL
 from matplotlib.figure import Figure
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from avalanche_subspace import HessianSpectrumPlugin, SubspaceProjectionPlugin
 from avalanche_subspace.curvature import Lanczos
@@ -154,3 +155,19 @@ def test_stored_bases_are_capped_and_have_the_stated_size():
     )
     assert stored == 2 * (2 * 3) * weights(strategy.model).nbytes
     assert "Hessian_overlap_top/Exp002" not in strategy.evaluator.get_last_metrics()
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return self[-1](checkpoint(nn.Sequential(*list(self)[:-1]), x, use_reentrant=False))
+
+
+def test_activation_checkpointing_changes_nothing():
+    model, values = network("fixed", nn.ReLU(), nn.Dropout(0.5)), []
+    for variant in (copy.deepcopy(model), Checkpointed(*model)):
+        seed_everything()
+        plugin = HessianSpectrumPlugin(k=2, every=10)
+        benchmark = split_blobs()
+        strategy_for(variant, [plugin]).train(benchmark.train_stream[0])
+        values.append(plugin.basis.values)
+    torch.testing.assert_close(*values)
