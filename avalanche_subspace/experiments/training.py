@@ -8,7 +8,7 @@ import torch
 from avalanche.core import SupervisedPlugin
 from tqdm import tqdm
 
-from avalanche_subspace.host.faults import keep_heads_in_float32
+from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data
 from avalanche_subspace.host.strategy import position
 
 
@@ -26,6 +26,7 @@ def train(
             strategy.plugins.append(last)
             stack.callback(strategy.plugins.remove, last)
         strategy.train(experiences, eval_streams=[test])
+    release_training_data(strategy)
 
 
 class _Supervision(SupervisedPlugin):

@@ -89,6 +89,11 @@ def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
     return [head.register_forward_hook(lambda _, __, logits: logits.float()) for head in heads]
 
 
+def release_training_data(strategy: Any) -> None:
+    """``JointTraining`` keeps its loader after training, which would swell a checkpoint."""
+    strategy._train_cleanup()
+
+
 def with_dataset(experience: Any, dataset: Any) -> Any:
     """Avalanche's own validation split loses the task labels and benchmark that strategies need."""
     result = copy.copy(experience)

@@ -160,9 +160,13 @@ def test_a_grid_with_task_heads_validation_and_bfloat16(tmp_path):
 
 def test_strategies_with_teachers_and_loops_of_their_own_run_in_bfloat16(tmp_path):
     methods = {name: {"strategy": BASELINES[name]} for name in ("icarl", "lwf", "der", "er_ace")}
-    assert run(tmp_path, "training.train_epochs=3", "model.width=32", methods=methods, bfloat16=True) == 0
+    assert run(tmp_path, "training.train_epochs=3", methods=methods, grid={"bfloat16": [False, True]}) == 0
     for name in methods:
-        assert result(tmp_path / "out" / name / "seed-0")["accuracy_matrix"][0][0] > 0.4
+        full, half = (
+            outcome(tmp_path / "out" / name / f"bfloat16={v}" / "seed-0") for v in ("false", "true")
+        )
+        assert full[0] != half[0]
+        np.testing.assert_allclose(full[0].popitem()[1], half[0].popitem()[1], atol=0.05)
 
 
 def test_a_compiled_model_gives_nearly_the_same_weights(tmp_path):

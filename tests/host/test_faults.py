@@ -9,7 +9,7 @@ import pytest
 import torch
 from avalanche.benchmarks import benchmark_with_validation_stream
 from avalanche.models import FeatureExtractorModel
-from avalanche.training import Replay
+from avalanche.training import JointTraining, Replay
 from torch import nn
 
 from avalanche_subspace.host import faults
@@ -95,6 +95,14 @@ def test_task_heads_run_under_autocast():
             model(*inputs)
         faults.keep_heads_in_float32(model)
         assert model(*inputs).dtype == torch.float32
+
+
+def test_joint_training_keeps_its_loader_until_released():
+    strategy = strategy_for(network(), [], JointTraining)
+    strategy.train(split_blobs().train_stream)
+    assert len(strategy.dataloader) > 0
+    faults.release_training_data(strategy)
+    assert len(strategy.dataloader) == 0
 
 
 def test_a_smaller_experience_keeps_its_task_labels():
