@@ -75,7 +75,8 @@ class Tracker(PlainState):
         lags = []
         for _ in range(MAX_ROUNDS):
             drift, noise = estimate.update(sampler)
-            lags.append(drift / (self.tolerance + noise * estimate.batch_size / sampler.samples))
+            # Just before a round, twice the error of a converged solve; about as much just after it.
+            lags.append(drift / (self.tolerance + 2 * noise * estimate.batch_size / sampler.samples))
             if lags[-1] <= 3:
                 break
         return lags[0]
@@ -100,6 +101,7 @@ class _Estimate:
         )
         self.vectors, self.values = start.subspace.vectors, start.subspace.values
         self._lowest_value = start.lowest_value
+        self._noise: float | None = None
 
     def update(self, sampler: HessianSampler) -> tuple[float, float]:
         """Take in one batch. Returns the drift and the noise, as mean squared relative residuals."""
@@ -116,6 +118,8 @@ class _Estimate:
         norms = torch.stack([residuals[:k].norm(dim=1), deviations.norm(dim=1)])
         total, noise = (norms / scales).square().mean(dim=1).tolist()
         noise *= 1 - self.batch_size / sampler.population
+        # One pair of halves gives too rough a figure: false alarms would raise the gain, and so the error.
+        noise = self._noise = noise if self._noise is None else (noise + 2 * self._noise) / 3
         drift = max(total - noise, 0.0)
         gain = max(drift / total, MIN_GAIN) if total > 0 else 1.0
 
