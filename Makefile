@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-newest lint
 
 install: .venv/installed
 
@@ -15,6 +15,9 @@ quickstart: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-newest: install
+	$(BIN)/pytest --newest tests/test_readme.py
 
 lint: install
 	$(BIN)/ruff check .

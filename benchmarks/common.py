@@ -1,27 +1,37 @@
 """What the benchmark scripts share."""
 
+import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from avalanche_subspace.experiments.provenance import provenance
+from avalanche_subspace.host.faults import without_deprecation_notices
 
 
 def seconds(function: Callable[[], Any]) -> float:
     started = time.perf_counter()
     function()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
     return time.perf_counter() - started
 
 
-def record(output: Path, name: str, results: Any, device: str = "cpu") -> None:
-    """Print the results, and store them with the code and machine that gave them."""
-    print(json.dumps({name: results}, indent=1), flush=True)
-    output.mkdir(parents=True, exist_ok=True)
-    content = {**provenance(torch.device(device)), "results": results}
-    (output / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
+def run_studies(script: str, studies: Mapping[str, Callable[[], Any]], description: str | None) -> None:
+    """Run those named on the command line, and store each with the code and machine that gave it."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("studies", nargs="+", choices=list(studies))
+    parser.add_argument("--output", type=Path, default=Path("reports/benchmarks"))
+    arguments = parser.parse_args()
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    origin = provenance(torch.device("cpu"))
+    for name in arguments.studies:
+        torch.manual_seed(0)
+        with threadpool_limits(1), without_deprecation_notices():
+            text = json.dumps(origin | {"results": studies[name]()}, indent=1)
+        print(text, flush=True)
+        (arguments.output / f"{script}_{name}.json").write_text(text + "\n")

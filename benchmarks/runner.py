@@ -3,7 +3,6 @@
 python benchmarks/runner.py [loading] [jobs] [long_stream] [--output DIR]
 """
 
-import argparse
 import gc
 import subprocess
 import sys
@@ -20,11 +19,10 @@ import torch
 from avalanche.benchmarks import PermutedMNIST, SplitCIFAR10
 from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive, Replay
-from common import record, seconds
+from common import run_studies, seconds
 
 from avalanche_subspace.experiments.yaml_files import dump_yaml
 from avalanche_subspace.host.batches import whole_batch_loading
-from avalanche_subspace.host.faults import without_deprecation_notices
 from avalanche_subspace.models import CNN, MLP
 
 
@@ -113,18 +111,5 @@ def long_stream() -> dict[str, Any]:
     return {"config": config, "milliseconds_a_step": step, "megabytes": memory}
 
 
-def main() -> None:
-    studies = {study.__name__: study for study in (loading, jobs, long_stream)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("studies", nargs="*", default=list(studies))
-    parser.add_argument("--output", type=Path, default=Path("reports/benchmarks"))
-    arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    for name in arguments.studies:
-        with without_deprecation_notices():
-            record(arguments.output, f"runner_{name}", studies[name]())
-
-
 if __name__ == "__main__":
-    main()
+    run_studies("runner", {study.__name__: study for study in (loading, jobs, long_stream)}, __doc__)

@@ -2,6 +2,10 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--newest", action="store_true", help="give the wheel an empty environment of its own")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.set_num_threads(1)

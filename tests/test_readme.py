@@ -3,9 +3,9 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -19,18 +19,25 @@ def example(language):
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True
-    )
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
+def python(tmp_path_factory, pytestconfig):
+    folder, executable = tmp_path_factory.mktemp("wheel"), sys.executable
+
+    def tool(*arguments):
+        subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT, check=True)
+
+    tool("hatchling", "build", "-t", "wheel", "-d", folder)
+    [wheel] = folder.glob("*.whl")
+    if pytestconfig.getoption("--newest"):
+        executable = folder / "venv" / "bin" / "python"
+        tool("uv", "venv", "--python", sys.executable, folder / "venv")
+        tool("uv", "pip", "install", "--python", executable, wheel)
+    else:
+        shutil.unpack_archive(wheel, folder / "site", "zip")
     (folder / "mine.yaml").write_text(example("yaml"))
 
     def run(*arguments):
         environment = os.environ | {"PYTHONPATH": str(folder / "site"), "OMP_NUM_THREADS": "1"}
-        return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=environment, text=True)
+        return subprocess.check_output([executable, *arguments], cwd=folder, env=environment, text=True)
 
     assert run("-c", "import avalanche_subspace as a; print(a.__file__)").startswith(str(folder))
     return run

@@ -18,8 +18,9 @@ from avalanche_subspace._state import PlainState
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
 from avalanche_subspace.host.replay import find_memory
 from avalanche_subspace.host.strategy import measuring, publish
-from avalanche_subspace.paths import FourierPath, fitting
+from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.ends import Ends, snapshot
+from avalanche_subspace.paths.fourier import FourierPath
 from avalanche_subspace.paths.settings import RECIPES, HeadStart, LateLoss, Noise, PathSettings, Sampling
 from avalanche_subspace.plugins.exemplars import Class, Exemplars, classes_of
 
@@ -58,7 +59,8 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         progress: whether to show a progress bar.
 
     Attributes:
-        path: the latest ``FourierPath``, or None before the first. It is not kept in checkpoints.
+        path: the latest path, or None before the first. ``path.point(at)`` gives the parameters that
+            the experience changed, as one vector. It is not kept in checkpoints.
     """
 
     __module__ = "avalanche_subspace"

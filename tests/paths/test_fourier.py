@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from avalanche_subspace._flat import flatten
-from avalanche_subspace.paths import FourierPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble
+from avalanche_subspace.paths.fourier import FourierPath
 
 SHAPES = [(3, 4), (5,), ()]
 
