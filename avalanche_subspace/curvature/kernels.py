@@ -1,7 +1,8 @@
 """Layers that are cheap to differentiate twice, swapped in while a Hessian's graph is built.
 
-Autograd's own second derivative of a convolution takes a slow route, and those of ReLU and max
-pooling fill and pass on tensors of zeros. The replacements give the same numbers for any model.
+Autograd's own second derivatives of a convolution and of BatchNorm take slow routes, and those of
+ReLU and max pooling fill and pass on tensors of zeros. The replacements give the same numbers for
+any model.
 """
 
 from collections.abc import Callable, Sequence
@@ -119,6 +120,7 @@ class SecondOrderKernels(TorchFunctionMode):
         self._replacements: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
             F.linear: self._linear,
             F.conv2d: self._conv2d,
+            F.batch_norm: self._batch_norm,
             F.relu: self._relu,
             torch.relu: self._relu,
             F.max_pool2d: self._max_pool2d,
@@ -163,6 +165,23 @@ class SecondOrderKernels(TorchFunctionMode):
         layer = _Convolution(_two(stride), _two(padding), _two(dilation), groups)
         x = input.contiguous(memory_format=torch.channels_last)
         return _Layer.apply(x, weight, bias, layer, self._dtype or weight.dtype)
+
+    def _batch_norm(
+        self,
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        if training or running_mean is None or running_var is None or weight is None or bias is None:
+            return None
+        scale = weight * (running_var + eps).rsqrt()
+        shape = (-1,) + (1,) * (input.ndim - 2)
+        return (input * scale.view(shape)).add_((bias - running_mean * scale).view(shape))
 
     def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
         active = input.detach().sign().clamp_(min=0)
