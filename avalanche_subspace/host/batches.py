@@ -28,16 +28,26 @@ from torchvision.datasets import CIFAR10, CIFAR100
 
 from avalanche_subspace.host.transforms import UnbatchableError, batched, to_unit_range
 
-Reader = Callable[[Tensor], list[Tensor]]
+Reader = Callable[[Tensor, torch.device], list[Tensor]]
+CPU = torch.device("cpu")
+# Inputs up to this size are copied to an accelerator once, and transformed there.
+RESIDENT_BYTES = 1 << 30
 
 _compiled: dict[int, Reader | None] = {}
 
 
-def read_batch(dataset: Any, indices: Tensor) -> list[Tensor]:
-    """The collated samples of any data set at ``indices``, as a loader would give them."""
+def is_batchable(dataset: Any) -> bool:
+    return _reader(dataset) is not None
+
+
+def read_batch(dataset: Any, indices: Tensor, device: torch.device = CPU) -> list[Tensor]:
+    """The collated samples of any data set at ``indices``, as a loader would give them.
+
+    The inputs come on ``device`` if they can be kept there, and else on the CPU.
+    """
     reader = _reader(dataset)
     if reader is not None:
-        return reader(indices)
+        return reader(indices, device)
     collate = getattr(dataset, "collate_fn", default_collate)
     return list(collate([dataset[index] for index in indices.tolist()]))
 
@@ -66,7 +76,7 @@ def whole_batch_loading() -> Iterator[None]:
         reader = _reader(self)
         if reader is None:
             return [self[index] for index in indices]
-        return list(zip(*reader(torch.as_tensor(indices)), strict=True))
+        return list(zip(*reader(torch.as_tensor(indices), CPU), strict=True))
 
     with (
         patch.object(MultiDatasetDataLoader, "_make_pytorch_loader", make_loader),
@@ -84,19 +94,22 @@ class _Concatenation(torch.utils.data.Dataset[Any]):
         self._positions = torch.cat([torch.arange(size) for size in sizes])
 
     def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
-        return _read_parts(self._readers, self._parts, self._positions, torch.as_tensor(indices))
+        return _read_parts(self._readers, self._parts, self._positions, torch.as_tensor(indices), CPU)
 
 
-def _read_parts(readers: Sequence[Reader], parts: Tensor, positions: Tensor, indices: Tensor) -> list[Tensor]:
+def _read_parts(
+    readers: Sequence[Reader], parts: Tensor, positions: Tensor, indices: Tensor, device: torch.device
+) -> list[Tensor]:
     """Sample i is number ``positions[i]`` of reader ``parts[i]``."""
     if len(readers) == 1:
-        return readers[0](positions[indices])
+        return readers[0](positions[indices], device)
     parts, order = parts[indices].sort(stable=True)
     present, counts = parts.unique_consecutive(return_counts=True)
     groups = positions[indices][order].split(counts.tolist())
-    pieces = [readers[part](group) for part, group in zip(present.tolist(), groups, strict=True)]
+    pieces = [readers[part](group, device) for part, group in zip(present.tolist(), groups, strict=True)]
     back = order.argsort()
-    return [torch.cat(column)[back] for column in zip(*pieces, strict=True)]
+    columns = zip(*pieces, strict=True)
+    return [torch.cat([piece.to(column[0].device) for piece in column])[back] for column in columns]
 
 
 def _reader(dataset: Any) -> Reader | None:
@@ -133,7 +146,7 @@ def _compile(dataset: Any) -> Reader:
     extras = [
         _column(attribute) for attribute in dataset._data_attributes.values() if attribute.use_in_getitem
     ]
-    return lambda indices: [*read(indices), *(column[indices] for column in extras)]
+    return lambda indices, device: [*read(indices, device), *(column[indices] for column in extras)]
 
 
 @dataclass(frozen=True)
@@ -226,6 +239,7 @@ class _Source:
             if not (isinstance(step, partial) and step.func is lookup and isinstance(step.args[0], list)):
                 raise UnbatchableError
         self._label_tables = [torch.tensor(step.args[0]) for step in label_steps]
+        self._resident: dict[torch.device, Tensor] = {}
         self._permutations: dict[int, int] = {}
         self._orders = torch.empty(0, self._inputs[0].numel(), dtype=torch.long)
 
@@ -240,12 +254,15 @@ class _Source:
             self._orders = torch.cat([self._orders, torch.as_tensor(permutation.permutation)[None]])
         return self._permutations[id(permutation)] * len(self._inputs)
 
-    def __call__(self, positions: Tensor) -> list[Tensor]:
-        rows = positions % len(self._inputs)
-        x, y = self._inputs.index_select(0, rows), self._labels[rows]
+    def __call__(self, positions: Tensor, device: torch.device) -> list[Tensor]:
+        if device not in self._resident:
+            fits = self._inputs.nbytes <= RESIDENT_BYTES
+            self._resident[device] = self._inputs.to(device) if fits else self._inputs
+        inputs, rows = self._resident[device], positions % len(self._inputs)
+        x, y = inputs.index_select(0, rows.to(inputs.device)), self._labels[rows]
         if len(self._orders):
-            orders = self._orders.index_select(0, positions // len(self._inputs))
-            x = x.flatten(1).gather(1, orders).view(x.shape)
+            orders = self._orders.index_select(0, positions // len(inputs))
+            x = x.flatten(1).gather(1, orders.to(x.device)).view(x.shape)
         for transform in self._steps:
             x = transform(x)
         for table in self._label_tables:

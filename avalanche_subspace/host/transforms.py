@@ -1,4 +1,7 @@
-"""Whole-batch versions of the transforms in Avalanche's MNIST and CIFAR benchmarks."""
+"""Whole-batch versions of the transforms in the MNIST and CIFAR benchmarks.
+
+The images may be on any device. Random numbers are always drawn on the CPU.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -38,6 +41,8 @@ def batched(steps: Sequence[Any], *, pillow: bool) -> list[BatchTransform]:
             result.append(partial(_flip, step.p))
         elif kind is transforms.RandomCrop and _pads_with_zeros(step):
             result.append(partial(_crop, step.size, step.padding))
+        elif kind is transforms.ColorJitter and pillow and _changes_brightness_only(step):
+            result.append(partial(_brighten, *step.brightness))
         else:
             raise UnbatchableError
     if pillow:
@@ -50,12 +55,21 @@ def _pads_with_zeros(crop: Any) -> bool:
     return plain and isinstance(crop.padding, int)
 
 
+def _changes_brightness_only(jitter: Any) -> bool:
+    return jitter.brightness is not None and not (jitter.contrast or jitter.saturation or jitter.hue)
+
+
+def _brighten(low: float, high: float, images: Tensor) -> Tensor:
+    factors = torch.empty(len(images), 1, 1, 1).uniform_(low, high).to(images.device)
+    return (images * factors).clamp_(max=255).to(torch.uint8)
+
+
 def _normalize(mean: Tensor, std: Tensor, images: Tensor) -> Tensor:
-    return (images - mean).div_(std)
+    return (images - mean.to(images.device)).div_(std.to(images.device))
 
 
 def _flip(probability: float, images: Tensor) -> Tensor:
-    flipped = (torch.rand(len(images)) < probability).nonzero()[:, 0]
+    flipped = (torch.rand(len(images)) < probability).nonzero()[:, 0].to(images.device)
     return images.index_copy(0, flipped, images[flipped].flip(-1))
 
 
