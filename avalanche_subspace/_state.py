@@ -5,6 +5,14 @@ from typing import Any
 STATE_VERSION = 1
 
 
+def check_version(owner: object, version: int) -> None:
+    if version > STATE_VERSION:
+        raise ValueError(
+            f"This {type(owner).__name__} was saved in format {version}, and this release "
+            f"reads up to {STATE_VERSION}. Upgrade avalanche-subspace."
+        )
+
+
 class PlainState:
     """Pickles as a versioned dictionary of plain data, so that later releases can open it.
 
@@ -25,11 +33,7 @@ class PlainState:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > STATE_VERSION:
-            raise ValueError(
-                f"This {type(self).__name__} was saved in format {state['version']}, and this release "
-                f"reads up to {STATE_VERSION}. Upgrade avalanche-subspace."
-            )
+        check_version(self, state["version"])
         self._own_class().__init__(self, **state["settings"])
         self._load(state["data"])
         vars(self).update(state.get("extra", {}))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import torch
 from hessian_eigenthings import CurvatureOperator
@@ -139,6 +140,7 @@ class HessianSampler:
         self._loss = loss
         self._fetch = fetch
         self._order = torch.empty(0, dtype=torch.long)
+        self._fixed_indices: Tensor | None = None
 
     def fixed(self, *, product_dtype: torch.dtype | None = None) -> Hessian:
         """The Hessian on ``samples`` samples, the same ones at every call."""
@@ -148,6 +150,14 @@ class HessianSampler:
         """The Hessian on ``count`` fresh samples. None repeats until the data set runs out."""
         return self._hessian(self._fetch(self._next_indices(count)), product_dtype)
 
+    def state_dict(self) -> dict[str, Any]:
+        """What a new sampler of the same data needs to go on with the same samples."""
+        return {"generator": self.generator.get_state(), "order": self._order, "fixed": self._fixed_indices}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.generator.set_state(state["generator"])
+        self._order, self._fixed_indices = state["order"], state["fixed"]
+
     def _next_indices(self, count: int) -> Tensor:
         if len(self._order) < count:
             self._order = torch.randperm(self.population, generator=self.generator)
@@ -156,7 +166,9 @@ class HessianSampler:
 
     @cached_property
     def _fixed_batch(self) -> Batch:
-        return self._fetch(self._next_indices(self.samples))
+        if self._fixed_indices is None:
+            self._fixed_indices = self._next_indices(self.samples)
+        return self._fetch(self._fixed_indices)
 
     @cached_property
     def _bytes_per_sample(self) -> int:

@@ -2,6 +2,8 @@
 
 import math
 import weakref
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,66 +50,97 @@ class Tracker(PlainState):
         self.max_interval = max_interval
         self.mixed_precision = mixed_precision
         self._estimate: _Estimate | None = None
+        self._sampler: weakref.ref[HessianSampler] | None = None
         self._interval = 1.0
         self._steps_waited = 0
 
     def solve(self, sampler: HessianSampler, k: int) -> Subspace:
         self._steps_waited += 1
-        if self._estimate is None or self._estimate.sampler() is not sampler or self._estimate.k != k:
+        weight = next(iter(sampler.parameters.values()))
+        product_dtype = fast_dtype(weight) if self.mixed_precision else None
+        if self._estimate is None or not self._goes_on(self._estimate, sampler, k):
             self._estimate = None  # Frees its vectors before the new ones are made.
-            weight = next(iter(sampler.parameters.values()))
-            self._estimate = _Estimate(sampler, k, fast_dtype(weight) if self.mixed_precision else None)
+            self._estimate = _Estimate.start(sampler, k, product_dtype)
             self._interval, self._steps_waited = 1.0, 0
         elif self._steps_waited >= int(self._interval):
-            lag = self._catch_up(self._estimate, sampler)
+            lag = self._catch_up(self._estimate, sampler, product_dtype)
             # The basis turns in proportion to the steps waited, and the lag is that angle squared.
             growth = min(max(1 / math.sqrt(lag + 1e-9), 0.25), 1.5)
             self._interval = min(max(self._interval * growth, 1), self.max_interval)
             self._steps_waited = 0
+        self._sampler = weakref.ref(sampler)
         return Subspace(self._estimate.vectors[:k], self._estimate.values[:k])
 
     def vectors_held(self, k: int) -> int:
         """The most weight-sized vectors in memory at once."""
         return krylov.vectors_held(k + SPARE_VECTORS)
 
-    def _catch_up(self, estimate: "_Estimate", sampler: HessianSampler) -> float:
+    def _goes_on(self, estimate: "_Estimate", sampler: HessianSampler, k: int) -> bool:
+        if self._sampler is not None:
+            return self._sampler() is sampler and estimate.k == k
+        # After a checkpoint the sampler is another object, and is known by its seed.
+        size = sum(parameter.numel() for parameter in sampler.parameters.values())
+        saved = (estimate.seed, estimate.k, estimate.vectors.shape[1])
+        return saved == (sampler.generator.initial_seed(), k, size)
+
+    def _catch_up(self, estimate: "_Estimate", sampler: HessianSampler, dtype: torch.dtype | None) -> float:
         """Run rounds until the basis is near, and return how far behind it was: 1 is just allowed."""
         lags = []
         for _ in range(MAX_ROUNDS):
-            drift, noise = estimate.update(sampler)
+            drift, noise = estimate.update(sampler, dtype)
             # Just before a round, twice the error of a converged solve; about as much just after it.
             lags.append(drift / (self.tolerance + 2 * noise * estimate.batch_size / sampler.samples))
             if lags[-1] <= 3:
                 break
         return lags[0]
 
+    def _save(self) -> dict[str, Any]:
+        if self._estimate is None or (self._sampler is not None and self._sampler() is None):
+            return {}
+        return {
+            "estimate": dict(vars(self._estimate)),
+            "interval": self._interval,
+            "waited": self._steps_waited,
+        }
 
+    def _load(self, data: dict[str, Any]) -> None:
+        if data:
+            self._estimate = _Estimate(**data["estimate"])
+            self._interval, self._steps_waited = data["interval"], data["waited"]
+
+
+@dataclass
 class _Estimate:
-    """The leading eigenpairs of a running average of mini-batch Hessians."""
+    """The leading eigenpairs of a running average of mini-batch Hessians. Checkpoints hold its fields."""
 
-    def __init__(self, sampler: HessianSampler, k: int, product_dtype: torch.dtype | None) -> None:
-        self.sampler = weakref.ref(sampler)
-        self.k = k
-        self.batch_size = min(max(sampler.samples // 4, MIN_BATCH), sampler.population)
-        self._product_dtype = product_dtype
+    seed: int
+    k: int
+    batch_size: int
+    vectors: Tensor
+    values: Tensor
+    lowest_value: float
+    noise: float | None = None
+
+    @classmethod
+    def start(cls, sampler: HessianSampler, k: int, product_dtype: torch.dtype | None) -> "_Estimate":
         hessian = sampler.fixed(product_dtype=product_dtype)
         width = min(k + SPARE_VECTORS, hessian.size)
-        start = krylov.solve(
+        found = krylov.solve(
             hessian,
             width,
             tolerance=START_TOLERANCE,
             max_products=30 + 6 * width,
             generator=sampler.generator,
         )
-        self.vectors, self.values = start.subspace.vectors, start.subspace.values
-        self._lowest_value = start.lowest_value
-        self._noise: float | None = None
+        batch_size = min(max(sampler.samples // 4, MIN_BATCH), sampler.population)
+        seed, pairs = sampler.generator.initial_seed(), found.subspace
+        return cls(seed, k, batch_size, pairs.vectors, pairs.values, found.lowest_value)
 
-    def update(self, sampler: HessianSampler) -> tuple[float, float]:
+    def update(self, sampler: HessianSampler, product_dtype: torch.dtype | None) -> tuple[float, float]:
         """Take in one batch. Returns the drift and the noise, as mean squared relative residuals."""
         vectors, k = self.vectors, self.k
         sizes = [-(-self.batch_size // 2), max(self.batch_size // 2, 1)]
-        first, second = (sampler.draw(n, product_dtype=self._product_dtype).multiply(vectors) for n in sizes)
+        first, second = (sampler.draw(n, product_dtype=product_dtype).multiply(vectors) for n in sizes)
         images = first.lerp_(second, sizes[1] / sum(sizes))
         deviations = second.sub_(images)[:k]
         reduced = images @ vectors.T
@@ -119,15 +152,15 @@ class _Estimate:
         total, noise = (norms / scales).square().mean(dim=1).tolist()
         noise *= 1 - self.batch_size / sampler.population
         # One pair of halves gives too rough a figure: false alarms would raise the gain, and so the error.
-        noise = self._noise = noise if self._noise is None else (noise + 2 * self._noise) / 3
+        noise = self.noise = noise if self.noise is None else (noise + 2 * self.noise) / 3
         drift = max(total - noise, 0.0)
         gain = max(drift / total, MIN_GAIN) if total > 0 else 1.0
 
         # Within the span the average is diagonalised, so that the ranking is algebraic.
         values, rotation = krylov.descending_eigh(torch.lerp(self.values.diag(), reduced, gain))
-        self._lowest_value = min(self._lowest_value, values[-1].item())
+        self.lowest_value = min(self.lowest_value, values[-1].item())
         # Outside it this is a power step, shortened where it would amplify negative curvature.
-        steps = gain / krylov.scales(values).maximum(gain * (values - self._lowest_value) / 1.5)
+        steps = gain / krylov.scales(values).maximum(gain * (values - self.lowest_value) / 1.5)
         moved = (rotation @ vectors).addmm_(steps[:, None] * rotation, residuals)
         self.vectors, self.values = _orthonormalize_in_order(moved), values
         return drift, noise

@@ -121,6 +121,8 @@ class Exemplars:
             (self._memory, indices[indices < stored]),
             (self._fresh, self._drawn[indices[indices >= stored] - stored]),
         )
-        parts = [read_batch(dataset, rows)[:2] for dataset, rows in sources if len(rows)]
-        x, labels = (torch.cat(column).to(self._device) for column in zip(*parts, strict=True))
+        parts = [read_batch(dataset, rows, self._device)[:2] for dataset, rows in sources if len(rows)]
+        x, labels = (
+            torch.cat([part.to(self._device) for part in column]) for column in zip(*parts, strict=True)
+        )
         return x, labels

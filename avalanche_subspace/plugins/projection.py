@@ -59,6 +59,7 @@ class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
         self.parameters = sampling.as_patterns(parameters)
         self.basis: Subspace | None = None
         self._curvature: sampling.ExperienceCurvature | None = None
+        self._resumed: dict[str, Any] | None = None
         self._weights_before = torch.empty(0)
         self._checked = False
 
@@ -69,15 +70,16 @@ class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
             self._checked = True
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = None
+        self._curvature = self._resumed = None
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         if strategy.clock.train_exp_counter == 0:
             return
         if self._curvature is None or not self._curvature.is_current():
             self._curvature = sampling.ExperienceCurvature(
-                strategy, self.parameters, self.k, self.samples, "projection"
+                strategy, self.parameters, self.k, self.samples, "projection", self._resumed
             )
+            self._resumed = None
         with sampling.naming_the_step(strategy):
             basis = self.solver.solve(self._curvature.sampler, self.k)
         expected = (self.k, sum(parameter.numel() for parameter in self._curvature.parameters))
@@ -105,7 +107,7 @@ class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
         assign(self._curvature.parameters, self._weights_before.add_(self._kept(change)))
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = None
+        self._curvature = self._resumed = None
 
     def _kept(self, vector: Tensor) -> Tensor:
         assert self.basis is not None
@@ -113,7 +115,9 @@ class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
         return dominant if self.subspace == "dominant" else vector - dominant
 
     def _save(self) -> dict[str, Any]:
-        return {"basis": sampling.save_basis(self.basis)}
+        sampler = self._curvature.sampler.state_dict() if self._curvature else self._resumed
+        return {"basis": sampling.save_basis(self.basis), "sampler": sampler}
 
     def _load(self, data: dict[str, Any]) -> None:
         self.basis = sampling.load_basis(data["basis"])
+        self._resumed = data.get("sampler")

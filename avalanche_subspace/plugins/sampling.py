@@ -1,5 +1,6 @@
 """From a strategy in training to the Hessians of its current experience."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -72,21 +73,29 @@ def naming_the_step(strategy: Any) -> Iterator[None]:
 
 
 class ExperienceCurvature:
-    """The sampler of one experience, over the chosen parameters that its loss depends on."""
+    """The sampler of one experience, over the chosen parameters that its loss depends on.
+
+    ``resumed`` is the sampler's state, from a checkpoint taken within this experience.
+    """
 
     def __init__(
-        self, strategy: Any, patterns: Sequence[str] | None, k: int, samples: int, purpose: str
+        self,
+        strategy: Any,
+        patterns: Sequence[str] | None,
+        k: int,
+        samples: int,
+        purpose: str,
+        resumed: dict[str, Any] | None = None,
     ) -> None:
         self._model = strategy.model
-        self._dataset = strategy.adapted_dataset
-        self._device = strategy.device
         seed = derived_seed(purpose, strategy.clock.train_exp_counter)
-        self._generator = torch.Generator().manual_seed(seed)
+        dataset = strategy.adapted_dataset
+        fetch = partial(_fetch, dataset, strategy.device, seed)
         loss = partial(training_loss, strategy)
 
         chosen = candidates(self._model, patterns)
         with torch.enable_grad():
-            probe = loss(self._fetch(self._probe_indices()))
+            probe = loss(fetch(_probe_indices(len(dataset))))
         if not probe.requires_grad:
             raise ValueError("The loss has no gradient in evaluation mode, which is where curvature is taken")
         gradients = torch.autograd.grad(probe, list(chosen.values()), allow_unused=True)
@@ -99,9 +108,9 @@ class ExperienceCurvature:
         self.parameters = list(parameters.values())
         self._names = tuple(parameters)
         self._shapes = tuple(tuple(parameter.shape) for parameter in self.parameters)
-        self.sampler = HessianSampler(
-            loss, parameters, self._fetch, len(self._dataset), samples=samples, seed=seed + 1
-        )
+        self.sampler = HessianSampler(loss, parameters, fetch, len(dataset), samples=samples, seed=seed + 1)
+        if resumed is not None:
+            self.sampler.load_state_dict(resumed)
 
     def is_current(self) -> bool:
         """False once an evaluation has grown a head, which replaces its parameters."""
@@ -117,14 +126,16 @@ class ExperienceCurvature:
             [(torch.zeros_like(p) if p.grad is None else p.grad).reshape(-1) for p in self.parameters]
         )
 
-    def _probe_indices(self) -> Tensor:
-        """Spread evenly, so that each task of a joined data set is likely to be among them."""
-        size = len(self._dataset)
-        return torch.linspace(0, size - 1, min(PROBE_SAMPLES, size), dtype=torch.float64).long()
 
-    def _fetch(self, indices: Tensor) -> list[Tensor]:
-        with private_randomness(int(torch.randint(2**31, (), generator=self._generator))):
-            return [part.to(self._device) for part in read_batch(self._dataset, indices)]
+def _probe_indices(size: int) -> Tensor:
+    """Spread evenly, so that each task of a joined data set is likely to be among them."""
+    return torch.linspace(0, size - 1, min(PROBE_SAMPLES, size), dtype=torch.float64).long()
+
+
+def _fetch(dataset: Any, device: torch.device, seed: int, indices: Tensor) -> list[Tensor]:
+    # The indices seed the augmentation, so that a resumed run finds the same fixed samples.
+    with private_randomness(zlib.crc32(indices.numpy().tobytes(), seed)):
+        return [part.to(device) for part in read_batch(dataset, indices, device)]
 
 
 def _task_heads(model: nn.Module, used: set[int]) -> set[int]:

@@ -74,6 +74,7 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         self.basis: Subspace | None = None
         self._first_bases: dict[int, dict[str, Blocks]] = {}
         self._curvature: sampling.ExperienceCurvature | None = None
+        self._resumed: dict[str, Any] | None = None
         self._gradient: Tensor | None = None
         self._checked = False
 
@@ -84,7 +85,7 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
             self._checked = True
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = None
+        self._curvature = self._resumed = None
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         # Read now, before a projection rewrites it; measured later, when that one's basis is current.
@@ -107,7 +108,7 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
             if self.density:
                 values["Hessian/spectral_density"] = _density_figure(hessian)
             publish(strategy, self, values, strategy.clock.train_exp_counter)
-        self._curvature = None
+        self._curvature = self._resumed = None
 
     def _patterns(self, strategy: Any) -> list[str] | None:
         projection = _projection(strategy)
@@ -116,8 +117,9 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
     def _current_curvature(self, strategy: Any) -> sampling.ExperienceCurvature:
         if self._curvature is None or not self._curvature.is_current():
             self._curvature = sampling.ExperienceCurvature(
-                strategy, self._patterns(strategy), self.k, self.samples, "spectrum"
+                strategy, self._patterns(strategy), self.k, self.samples, "spectrum", self._resumed
             )
+            self._resumed = None
         return self._curvature
 
     def _measure(self, strategy: Any, gradient: Tensor) -> dict[str, float]:
@@ -173,10 +175,13 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         }
 
     def _save(self) -> dict[str, Any]:
-        return {"basis": sampling.save_basis(self.basis), "first_bases": self._first_bases}
+        sampler = self._curvature.sampler.state_dict() if self._curvature else self._resumed
+        basis = sampling.save_basis(self.basis)
+        return {"basis": basis, "first_bases": self._first_bases, "sampler": sampler}
 
     def _load(self, data: dict[str, Any]) -> None:
         self.basis = sampling.load_basis(data["basis"])
+        self._resumed = data.get("sampler")
         self._first_bases = data["first_bases"]
 
 
