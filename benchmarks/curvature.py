@@ -1,6 +1,6 @@
 """The tracker beside other ways to keep a Hessian's top subspace current. Run it on an idle machine.
 
-python benchmarks/curvature.py [mlp] [cnn] [scaling] [--output DIR]
+python benchmarks/curvature.py [mlp] [cnn] [scaling] [resnets] [whole_run] [--output DIR]
 
 It needs Linux, for peak memory, and the extra [peers].
 """
@@ -9,6 +9,7 @@ import copy
 import ctypes
 import gc
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,15 +23,21 @@ import numpy as np
 import pyhessian
 import torch
 import torch.nn.functional as F
-from avalanche.benchmarks import PermutedMNIST, SplitCIFAR100
+from avalanche.benchmarks import PermutedMNIST, SplitCIFAR10, SplitCIFAR100
+from avalanche.logging import BaseLogger
+from avalanche.models.resnet32 import resnet32
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
 from common import run_studies, seconds
 from curvlinops import HessianLinearOperator
 from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
 from torch import Tensor, nn
+from torchvision.models import resnet18
 
+from avalanche_subspace import SubspaceProjectionPlugin
 from avalanche_subspace._flat import flatten
 from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker, krylov
-from avalanche_subspace.host.batches import read_batch
+from avalanche_subspace.host.batches import read_batch, whole_batch_loading
 from avalanche_subspace.models import CNN, MLP
 
 K, SAMPLES, BATCH, EPOCHS = 10, 2000, 128, 5
@@ -85,7 +92,7 @@ def permuted_mnist(width: int = 100) -> Problem:
 
 def split_cifar100() -> Problem:
     stream = SplitCIFAR100(10, seed=0, class_ids_from_zero_in_each_exp=True).train_stream
-    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 40, 100, 190], [40])
+    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60])
 
 
 def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -163,7 +170,7 @@ def compare(problem: Problem) -> dict[str, Any]:
         step()
     tracker, sampler = Tracker(), problem.sampler(SAMPLES, 0)
     track = partial(tracker.solve, sampler, K)
-    checks, trials, tracking, training = [], {}, [], []
+    stops, trials, tracking, training = {}, {}, [], []
     basis, megabytes = None, 0.0
     for index, step in enumerate(problem.train(1)):
         previous = basis
@@ -175,36 +182,43 @@ def compare(problem: Problem) -> dict[str, Any]:
             basis = track()
             tracking.append(time.perf_counter() - started)
         if index in problem.checked_steps:
-            truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
-            checks.append(
-                {
-                    "step": index,
-                    "tracker_overlap": basis.overlap(truth),
-                    "fresh_solve_overlap": converged(problem, SAMPLES, 5000 + index).overlap(truth),
-                    "tracker_eigenvalue_error": (basis.values / truth.values - 1).abs().mean().item(),
-                }
-            )
-            for name, solve in peers(problem, previous).items() if index in problem.peer_steps else ():
-                rows, time_taken, peak = measured(solve)
-                found = Subspace(torch.as_tensor(rows).float(), truth.values)
-                trials.setdefault(name, []).append((time_taken, peak, found.overlap(truth)))
+            stops[index] = copy.deepcopy(problem.model.state_dict()), basis
+        for name, solve in peers(problem, previous).items() if index in problem.peer_steps else ():
+            rows, time_taken, peak = measured(solve)
+            print(f"step {index}, {name}: {time_taken:.1f} s", file=sys.stderr)
+            trials.setdefault(name, []).append((time_taken, peak, torch.as_tensor(rows).float()))
         training.append(seconds(step))
+    print("Nothing more is timed in this study.", file=sys.stderr)
 
-    at_peer_steps = fmean(check["tracker_overlap"] for check in checks if check["step"] in problem.peer_steps)
-    rows = {"tracker": (fmean(tracking), megabytes, at_peer_steps)}
-    rows |= {name: tuple(map(fmean, zip(*runs, strict=True))) for name, runs in trials.items()}
+    checks, truths = [], {}
+    for index, (weights, basis) in stops.items():
+        problem.model.load_state_dict(weights)
+        truths[index] = truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
+        checks.append(
+            {
+                "step": index,
+                "tracker_overlap": basis.overlap(truth),
+                "fresh_solve_overlap": converged(problem, SAMPLES, 5000 + index).overlap(truth),
+                "tracker_eigenvalue_error": (basis.values / truth.values - 1).abs().mean().item(),
+            }
+        )
+        print(checks[-1], file=sys.stderr)
+
+    ours = [(fmean(tracking), megabytes, stops[index][1].vectors) for index in problem.peer_steps]
+    solvers = {}
+    for name, runs in ({"tracker": ours} | trials).items():
+        times, peaks, bases = zip(*runs, strict=True)
+        pairs = zip(bases, (truths[index] for index in problem.peer_steps), strict=True)
+        solvers[name] = {
+            "seconds_a_step": fmean(times),
+            "in_sgd_steps": fmean(times) / fmean(training),
+            "times_the_tracker": fmean(times) / fmean(tracking),
+            "peak_megabytes": fmean(peaks),
+            "overlap": fmean(Subspace(rows, truth.values).overlap(truth) for rows, truth in pairs),
+        }
     return {
         "sgd_step_seconds": fmean(training),
-        "solvers": {
-            name: {
-                "seconds_a_step": time_taken,
-                "in_sgd_steps": time_taken / fmean(training),
-                "times_the_tracker": time_taken / fmean(tracking),
-                "peak_megabytes": peak,
-                "overlap": overlap,
-            }
-            for name, (time_taken, peak, overlap) in rows.items()
-        },
+        "solvers": solvers,
         "means": {key: fmean(check[key] for check in checks) for key in list(checks[0])[1:]},
         "checks": checks,
     }
@@ -231,10 +245,65 @@ def scaling() -> list[dict[str, float]]:
     return rows
 
 
-if __name__ == "__main__":
-    studies = {
-        "mlp": lambda: compare(permuted_mnist()),
-        "cnn": lambda: compare(split_cifar100()),
-        "scaling": scaling,
+def resnets() -> dict[str, Any]:
+    """On CIFAR-10 at the initial weights, with few samples: a converged solve would take hours."""
+    dataset = SplitCIFAR10(1, seed=0).train_stream[0].dataset
+    x, y, *_ = read_batch(dataset, torch.randperm(len(dataset))[:BATCH])
+    results = {}
+    for name, model in (("resnet32", resnet32(num_classes=10)), ("resnet18", resnet18(num_classes=10))):
+        with torch.no_grad():
+            for _ in range(20):  # BatchNorm's statistics must fit the data before they are frozen.
+                model(x[:32])
+        problem = Problem(model.eval(), [dataset] * 2, 0.0, False, [], [])
+        results[name] = _single_steps(problem, x, y)
+    return results
+
+
+def _single_steps(problem: Problem, x: Tensor, y: Tensor) -> dict[str, float]:
+    model, vector = problem.model, torch.randn_like(flatten(problem.parameters().values()))
+    theirs = hessian_eigenthings.HessianOperator(
+        model, [(x, y)], hessian_eigenthings.supervised_loss(F.cross_entropy)
+    )
+    ours = problem.sampler(BATCH, 0).fixed()
+    timed = {
+        "gradient_seconds": lambda: torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()]),
+        "hessian_eigenthings_product_seconds": lambda: theirs @ vector,
+        "our_product_seconds": lambda: ours @ vector,
     }
-    run_studies("curvature", studies, __doc__)
+    row = {name: min(seconds(function) for _ in range(2)) for name, function in timed.items()}
+    # A round takes 256 samples, its smallest batch.
+    track = partial(Tracker().solve, problem.sampler(32, 0), K)
+    _, start_seconds, megabytes = measured(track)
+    return row | {
+        "weights": len(vector),
+        "start_seconds_on_32_samples": start_seconds,
+        "start_peak_megabytes": megabytes,
+        "next_step_seconds": seconds(track),
+    }
+
+
+def whole_run() -> dict[str, float]:
+    """Seconds to train the full Permuted MNIST protocol: plain SGD in stock Avalanche, and our bulk SGD."""
+    stream = PermutedMNIST(10, seed=0, train_transform=None, eval_transform=None).train_stream
+
+    def train(*plugins: Any) -> float:
+        model = MLP()
+        strategy = Naive(
+            model=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.01),
+            train_mb_size=BATCH,
+            train_epochs=EPOCHS,
+            plugins=list(plugins),
+            evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
+        )
+        return seconds(partial(strategy.train, stream))
+
+    stock = train()
+    with whole_batch_loading():
+        bulk = train(SubspaceProjectionPlugin("bulk", k=K))
+    return {"stock_sgd": stock, "bulk": bulk, "ratio": bulk / stock}
+
+
+if __name__ == "__main__":
+    studies = {"mlp": lambda: compare(permuted_mnist()), "cnn": lambda: compare(split_cifar100())}
+    run_studies("curvature", studies | {f.__name__: f for f in (scaling, resnets, whole_run)}, __doc__)

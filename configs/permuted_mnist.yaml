@@ -11,7 +11,7 @@ model: {type: MLP, width: 100}
 optimizer: {type: SGD, lr: 0.01}
 training: {train_epochs: 5, train_mb_size: 128}
 threads: 1
-seeds: [0]
+seeds: [0, 1, 2]
 baseline: sgd
 
 methods:
