@@ -63,7 +63,8 @@ class Ends:
             if rule == "trained":
                 pass
             elif block.ndim == 1:
-                block.zero_()
+                # The rules are for matrices. A gain or a task token stays as the model made it.
+                block = block.zero_() if name.endswith("bias") else self.start[name][mask]
             elif rule == "uniform":
                 block.uniform_(-scale, scale)
             else:

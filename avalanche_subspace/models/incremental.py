@@ -1,0 +1,59 @@
+"""What the PODNet and DyTox networks share: a head that gains a block of classes in each experience."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from avalanche.models import DynamicModule
+from torch import Tensor
+
+# The score of a class that has not been learned, as in Avalanche's own heads.
+UNSEEN = -1000.0
+
+
+class Outputs(NamedTuple):
+    """``scores`` has a column for each class, in the order learned. ``maps`` are for distillation."""
+
+    scores: Tensor
+    features: Tensor
+    maps: Sequence[Tensor] = ()
+
+
+class IncrementalNetwork(DynamicModule):
+    """Only training adds classes, so an evaluation on future ones changes no weight.
+
+    Attributes:
+        class_ids: the id behind each column of the scores.
+    """
+
+    class_ids: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("class_ids", torch.empty(0, dtype=torch.long))
+        self._outputs = 0
+
+    def adaptation(self, experience: Any) -> None:
+        classes = {int(label) for label in experience.classes_in_this_experience}
+        self._outputs = max(self._outputs, max(classes) + 1)
+        if self.training and (new := sorted(classes - set(self.class_ids.tolist()))):
+            self._add_block(len(new))
+            self.class_ids = torch.cat([self.class_ids, self.class_ids.new_tensor(new)])
+
+    def forward(self, x: Tensor, *, details: bool = False) -> Any:
+        """The logits by class id or, with ``details``, the ``Outputs``."""
+        outputs = self._run(x)
+        return outputs if details else self.by_class_id(outputs.scores)
+
+    def by_class_id(self, scores: Tensor) -> Tensor:
+        return scores.new_full((len(scores), self._outputs), UNSEEN).index_copy(1, self.class_ids, scores)
+
+    def columns(self, labels: Tensor) -> Tensor:
+        """Where these learned classes are in the scores."""
+        return (labels[:, None] == self.class_ids).byte().argmax(dim=1)
+
+    def _run(self, x: Tensor) -> Outputs:
+        raise NotImplementedError
+
+    def _add_block(self, classes: int) -> None:
+        raise NotImplementedError

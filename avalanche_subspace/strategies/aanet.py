@@ -1,0 +1,57 @@
+"""Liu et al., "Adaptive Aggregation Networks for Class-Incremental Learning" (2021), on PODNet."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from avalanche_subspace._checks import check_range
+from avalanche_subspace._isolation import frozen
+from avalanche_subspace.strategies.podnet import PODNet
+
+MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
+
+
+class AANet(PODNet):
+    """``PODNet`` whose network, from the second experience on, mixes a stable and a plastic branch.
+
+    Args:
+        aggregation_lr: with 0, each level is the mean of its branches, as in the published results.
+            Otherwise the rate at which the stable branch's shares learn, in one pass over balanced
+            data after each epoch.
+    """
+
+    __module__ = "avalanche_subspace.strategies"
+
+    def __init__(self, *, aggregation_lr: float = 0.0, **kwargs: Any) -> None:
+        check_range(0, aggregation_lr=aggregation_lr)
+        super().__init__(**kwargs)
+        self.aggregation_lr = aggregation_lr
+        self._share_velocity = torch.zeros(())
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        super().training_epoch(**kwargs)
+        if self.aggregation_lr and self.teacher is not None:
+            self._learn_shares()
+
+    @torch.no_grad()
+    def _prepare_new_classes(self) -> None:
+        super()._prepare_new_classes()
+        if self.model.stable_levels is None:
+            self.model.add_stable_branch()
+            self.model.scale.fill_(1)
+        self._share_velocity = torch.zeros_like(self.model.stable_share)
+
+    def _learn_shares(self) -> None:
+        memory, data, model = self.replay_memory(), self.experience.dataset.train(), self.model
+        count = len(memory) * len(self._classes_in_progress) // len(self.teacher.class_ids)
+        balanced = memory.concat(data.subset(torch.randperm(len(data))[:count].tolist()))
+        for x, labels, *_ in self._batches(balanced, shuffle=True):
+            # Inside, the buffers are copies, so the real shares never need a gradient.
+            with frozen(model):
+                shares = model.stable_share.requires_grad_()
+                scores = self._run_fast(model, x).scores
+                loss = F.cross_entropy(model.scale * scores, model.columns(labels))
+                [gradient] = torch.autograd.grad(loss, shares)
+            self._share_velocity.mul_(MOMENTUM).add_(gradient + WEIGHT_DECAY * model.stable_share)
+            model.stable_share -= self.aggregation_lr * self._share_velocity

@@ -1,0 +1,95 @@
+"""Douillard et al., "DyTox: Transformers for Continual Learning with DYnamic TOken eXpansion" (2022)."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.models import DyToxTransformer
+from avalanche_subspace.models.incremental import Outputs
+from avalanche_subspace.strategies import losses
+from avalanche_subspace.strategies.base import ExemplarStrategy
+
+WARMUP_START_LR = 1e-6
+
+
+class DyTox(ExemplarStrategy):
+    """Replay with a task token and a head for each experience, for a ``DyToxTransformer``.
+
+    Each experience starts the optimiser afresh, warms up to its rate, and lowers it along a cosine.
+    The defaults are those for CIFAR-100. docs/strategies.md lists the arguments that it shares.
+
+    Args:
+        warmup_epochs: the epochs in which the rate rises.
+        final_lr: where the cosine ends.
+        divergence_weight: the weight of the head that tells the new classes from all old ones.
+        repeats: an epoch has this share of the images, each augmented this many times.
+        finetune_lr: the constant rate of the finetune, which trains the task block, tokens and heads.
+    """
+
+    __module__ = "avalanche_subspace.strategies"
+    _NETWORK = DyToxTransformer
+    _HERDS_AUGMENTED = True
+
+    def __init__(
+        self,
+        *,
+        warmup_epochs: int = 5,
+        final_lr: float = 1e-5,
+        divergence_weight: float = 0.1,
+        repeats: int = 3,
+        finetune_lr: float = 2.5e-5,
+        **kwargs: Any,
+    ) -> None:
+        check_counts(0, warmup_epochs=warmup_epochs)
+        check_counts(repeats=repeats)
+        check_range(0, final_lr=final_lr, divergence_weight=divergence_weight, finetune_lr=finetune_lr)
+        super().__init__(**kwargs)
+        if warmup_epochs >= (epochs := min(self.first_epochs, self.train_epochs)):
+            raise ValueError(
+                f"warmup_epochs={warmup_epochs} must be fewer than the {epochs} of an experience"
+            )
+        self.warmup_epochs, self.final_lr, self.repeats = warmup_epochs, final_lr, repeats
+        self.divergence_weight, self.finetune_lr = divergence_weight, finetune_lr
+
+    def make_train_dataloader(self, num_workers: int | None = None, **kwargs: Any) -> None:
+        super().make_train_dataloader(num_workers, **kwargs)
+        self.dataloader.repeats = self.repeats
+
+    def criterion(self) -> Tensor:
+        return super().criterion() * (1 - self._old_share if self.is_training else 1)
+
+    @property
+    def _old_share(self) -> float:
+        return 1 - len(self._classes_in_progress) / len(self.model.class_ids)
+
+    def _prepare_new_classes(self) -> None:
+        self.model.divergence_head = self.model.new_head(len(self._classes_in_progress) + 1)
+
+    def _end_main_phase(self) -> None:
+        self.model.divergence_head = None
+        super()._end_main_phase()
+
+    def _classification(self, scores: Tensor, columns: Tensor) -> Tensor:
+        return losses.one_hot_bce(scores, columns)
+
+    def _distillation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+        # Output 0 stands for all old classes.
+        targets = (self.model.columns(self.mb_y) - teacher.scores.shape[1] + 1).clamp(min=0)
+        newest = outputs.features[:, teacher.features.shape[1] :]
+        divergence = self.divergence_weight * losses.one_hot_bce(self.model.divergence_head(newest), targets)
+        return self._old_share * losses.softmax_distillation(outputs.scores, teacher.scores) + divergence
+
+    def _learning_rate(self, peak: float) -> float:
+        if self.epochs_done < self.warmup_epochs:
+            return WARMUP_START_LR + (peak - WARMUP_START_LR) * self.epochs_done / self.warmup_epochs
+        cosine = (1 + math.cos(math.pi * self.epochs_done / self._main_epochs)) / 2
+        return self.final_lr + (peak - self.final_lr) * cosine
+
+    def _fixed_in_training(self) -> Iterable[Tensor]:
+        return [*list(self.model.tokens)[:-1], *self.model.heads[:-1].parameters()]
+
+    def _finetuned(self) -> Iterable[Tensor]:
+        return [*self.model.task_block.parameters(), *self.model.tokens, *self.model.heads.parameters()]

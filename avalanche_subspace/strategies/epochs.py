@@ -1,0 +1,88 @@
+"""A strategy that can stop after any epoch, be saved, and go on."""
+
+from typing import Any
+
+from avalanche.training.templates import SupervisedTemplate
+
+from avalanche_subspace._checks import check_counts
+from avalanche_subspace._state import STATE_VERSION, check_version
+
+
+class ResumableStrategy(SupervisedTemplate):
+    """Plugins see one unbroken experience, however many calls it takes.
+
+    Attributes:
+        epochs_done: those finished of the experience in progress, and 0 between experiences.
+    """
+
+    model: Any
+    adapted_dataset: Any
+    _stop_training: bool
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epochs_done = 0
+        self._classes_in_progress: list[int] = []
+        self._epochs_allowed: int | None = None
+        self._state_version = STATE_VERSION
+
+    def train_for(self, experience: Any, epochs: int, **kwargs: Any) -> bool:
+        """Like ``train``, but stop after ``epochs`` more. Returns whether the experience is finished."""
+        check_counts(epochs=epochs)
+        self._epochs_allowed = epochs
+        try:
+            self.train([experience], **kwargs)
+        finally:
+            self._epochs_allowed = None
+        return not self._classes_in_progress
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(self, state["_state_version"])
+        self.__dict__.update(state)
+
+    def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
+        self._classes_in_progress = classes
+        super()._before_training_exp(**kwargs)
+
+    def _epoch_count(self) -> int:
+        raise NotImplementedError
+
+    def _run_epoch(self, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def _end_experience(self, **kwargs: Any) -> None:
+        super()._after_training_exp(**kwargs)
+
+    def _before_training(self, **kwargs: Any) -> None:
+        if not self._classes_in_progress:
+            super()._before_training(**kwargs)
+
+    def _before_training_exp(self, **kwargs: Any) -> None:
+        classes = sorted(int(label) for label in self.experience.classes_in_this_experience)
+        if not self._classes_in_progress:
+            self._begin_experience(classes, **kwargs)
+        elif classes != self._classes_in_progress:
+            raise ValueError(
+                f"The experience with classes {self._classes_in_progress} is not finished. Train on it first."
+            )
+
+    def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
+        last = self.epochs_done + (self._epochs_allowed or self._epoch_count())
+        while self.epochs_done < min(last, self._epoch_count()):
+            self._run_epoch(**kwargs)
+            self.epochs_done += 1
+
+    def _after_training_exp(self, **kwargs: Any) -> None:
+        if self.epochs_done >= self._epoch_count():
+            self._end_experience(**kwargs)
+            self.epochs_done, self._classes_in_progress = 0, []
+
+    def _after_training(self, **kwargs: Any) -> None:
+        if not self._classes_in_progress:
+            super()._after_training(**kwargs)
+
+    def _train_cleanup(self) -> None:
+        dataset = self.adapted_dataset
+        super()._train_cleanup()
+        if self._classes_in_progress:
+            self.adapted_dataset = dataset
