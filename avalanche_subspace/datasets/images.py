@@ -39,18 +39,18 @@ def SplitImageFolder(
     """
     check_counts(image_size=image_size)
     root = Path(root)
-    folders = {name.lower(): folder for name, folder in _subfolders(root).items()}
+    folders = {name.lower(): folder for name, folder in subfolders(root).items()}
     test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
     if "train" in folders and (test_folder or len(folders) == 1):
         root = folders["train"]
     else:
         test_folder = None
-    names = sorted(_subfolders(root))
+    names = sorted(subfolders(root))
     if len(names) < 2:
         raise ValueError(f"{root} needs a folder of images for each class, and has {len(names)}")
-    train = _samples(root, names)
+    train = list_images(root, names)
     if test_folder:
-        test = _samples(test_folder, names)
+        test = list_images(test_folder, names)
     else:
         train, test = (
             [train[i] for i in rows] for rows in split_off_test([y for _, y in train], test_fraction)
@@ -62,8 +62,8 @@ def SplitImageFolder(
         [transforms.Resize(image_size), transforms.CenterCrop(image_size), transforms.ToTensor()]
     )
     return class_stream(
-        _ImageFiles(train),
-        _ImageFiles(test),
+        ImageFiles(train),
+        ImageFiles(test),
         names,
         n_experiences=n_experiences,
         return_task_id=return_task_id,
@@ -75,7 +75,7 @@ def SplitImageFolder(
     )
 
 
-class _ImageFiles(Dataset[tuple[Image.Image, int]]):
+class ImageFiles(Dataset[tuple[Image.Image, int]]):
     def __init__(self, samples: Sequence[tuple[str, int]]) -> None:
         self.files = [file for file, _ in samples]
         self.targets = [label for _, label in samples]
@@ -96,16 +96,19 @@ def _composed(name: object) -> str:
     return unicodedata.normalize("NFC", str(name))
 
 
-def _subfolders(folder: Path) -> dict[str, Path]:
+def subfolders(folder: Path) -> dict[str, Path]:
     return {
         _composed(path.name): path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)
     }
 
 
-def _samples(folder: Path, names: Sequence[str]) -> list[tuple[str, int]]:
+def list_images(folder: Path, names: Sequence[str], *, others: bool = False) -> list[tuple[str, int]]:
+    """The files of the named classes, with their labels. ``others`` allows further class folders."""
     samples = []
-    for name, class_folder in sorted(_subfolders(folder).items()):
+    for name, class_folder in sorted(subfolders(folder).items()):
         if name not in names:
+            if others:
+                continue
             raise ValueError(f"{class_folder} is a class that the training folder does not have")
         files = [
             str(path)

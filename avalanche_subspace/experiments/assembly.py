@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins import EvaluationPlugin, LRSchedulerPlugin
 from torch import nn
 
 from avalanche_subspace.experiments.components import (
@@ -17,6 +17,7 @@ from avalanche_subspace.experiments.components import (
     target_of,
 )
 from avalanche_subspace.experiments.errors import UsageError, describe
+from avalanche_subspace.strategies.base import ExemplarStrategy
 
 _FROM_RUNNER = (
     "model",
@@ -37,8 +38,9 @@ def checked_settings(settings: dict[str, Any], method: str) -> dict[str, Any]:
     where = f"methods.{method}"
     result = dict(settings)
     result["benchmark"] = checked(settings["benchmark"], "benchmark", "benchmark")
-    if "seed" in signature(find(result["benchmark"]["type"], "benchmark"))[0]:
-        result["benchmark"]["seed"] = result["benchmark"].get("seed") or 0
+    seed = signature(find(result["benchmark"]["type"], "benchmark"))[0].get("seed")
+    if seed is not None and result["benchmark"].get("seed") is None:
+        result["benchmark"]["seed"] = seed.default if isinstance(seed.default, int) else 0
     for kind in ("model", "optimizer", "criterion"):
         result[kind] = checked(settings[kind], kind, kind, supplied=["params"] if kind == "optimizer" else [])
     result["metrics"] = [
@@ -49,6 +51,10 @@ def checked_settings(settings: dict[str, Any], method: str) -> dict[str, Any]:
     ]
 
     strategy = target_of(settings["strategy"], "strategy", f"{where}.strategy")
+    if settings["scheduler"]:
+        if isinstance(strategy, type) and issubclass(strategy, ExemplarStrategy):
+            raise UsageError(f"scheduler: {strategy.__name__} has a schedule of its own")
+        result["scheduler"] = checked(settings["scheduler"], "scheduler", "scheduler", ["optimizer"])
     defaults = {key: value for key, value in _STRATEGY_DEFAULTS.items() if key in signature(strategy)[0]}
     result["training"] = training = defaults | checked_arguments(
         strategy, settings["training"], "training", _FROM_RUNNER
@@ -83,6 +89,9 @@ def build_strategy(settings: dict[str, Any], device: torch.device, logger: Any) 
         metrics = [build(spec, "metric") for spec in settings["metrics"]]
     with blaming("plugins"):
         plugins = [build(spec, "plugin") for spec in settings["plugins"]]
+    if settings["scheduler"]:
+        with blaming("scheduler"):
+            plugins.append(LRSchedulerPlugin(build(settings["scheduler"], "scheduler", optimizer)))
     offered = {
         "model": model,
         "optimizer": optimizer,

@@ -48,6 +48,7 @@ class Method(_Section):
     plugins: Components = []
     model: Component = {}
     optimizer: Component = {}
+    scheduler: Component = {}
     criterion: Component = {}
     training: Arguments = {}
     grid: Grids = []
@@ -57,6 +58,7 @@ class _Shared(_Section):
     benchmark: Component
     model: Component
     optimizer: Component
+    scheduler: Component = {}
     criterion: Component = {"type": "CrossEntropyLoss"}
     training: Arguments = {}
     metrics: Components = [

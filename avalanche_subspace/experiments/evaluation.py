@@ -21,7 +21,7 @@ class _Tally(SupervisedPlugin):
         self._total = 0
 
     def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        scores, model = {MAIN: strategy.mb_output}, strategy.model
+        scores, model = {MAIN: strategy.mb_output} | getattr(strategy, "other_outputs", {}), strategy.model
         if isinstance(model, TrainEvalModel):
             scores["training_head"] = model.train_classifier(model.feature_extractor(strategy.mb_x))
         for name, logits in scores.items():

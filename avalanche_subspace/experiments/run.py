@@ -29,6 +29,8 @@ from avalanche_subspace.metrics.formulas import seen_accuracies
 SHARED_FOLDER = ".first-experiences"
 # Without "tfevents" in its name, TensorBoard does not show it as a run.
 _SHARED_EVENTS = "events"
+# Within an experience, an epoch is saved once training has taken this many times as long as the last save.
+_TRAINING_PER_SAVE = 20
 
 
 def execute(run: Run, options: Options, slot: int = 0) -> None:
@@ -44,11 +46,11 @@ def execute(run: Run, options: Options, slot: int = 0) -> None:
         streams = build_streams(run.settings["benchmark"], run.settings["validation"])
         with closing(EventLog(folder / storage.EVENTS)) as log:
             trainer = _Trainer(run, folder, streams, log, device, options.progress_bars)
-            if trainer.progress.experiences:
-                print(
-                    f"{run.folder}: resuming after experience {trainer.progress.experiences - 1}",
-                    file=sys.stderr,
-                )
+            progress = trainer.progress
+            if progress.experiences or progress.epochs:
+                epoch = f"epoch {progress.epochs - 1} of experience {progress.experiences}"
+                place = epoch if progress.epochs else f"experience {progress.experiences - 1}"
+                print(f"{run.folder}: resuming after {place}", file=sys.stderr)
             else:
                 recording.log_hyperparameters(log, run)
                 if options.share_first_experience:
@@ -75,23 +77,16 @@ class _Trainer:
 
     def advance(self) -> None:
         """Train the next experience, evaluate, and save."""
-        strategy, progress, streams, settings = (
-            self.strategy,
-            self.progress,
-            self._streams,
-            self._run.settings,
-        )
+        strategy, progress, streams = self.strategy, self.progress, self._streams
         index, joint = progress.experiences, isinstance(strategy, JointTraining)
         for plugin in strategy.plugins:
             if isinstance(plugin, EOPCPlugin) and not self._bars:
                 plugin.progress = False
-        if settings["compile"]:
+        if self._run.settings["compile"]:
             strategy.model.compile()
 
+        self._train(streams.train if joint else streams.train[index])
         started = time.perf_counter()
-        title = f"{self._run.folder}: experience {index}" if self._bars else None
-        experiences = streams.train if joint else streams.train[index]
-        train(strategy, experiences, streams.test, bfloat16=settings["bfloat16"], bar_title=title)
         for name, stream in (("validation", streams.validation), ("test", streams.test)):
             for classifier, row in (
                 evaluate(strategy, stream, logged=name == "test").items() if stream else ()
@@ -113,6 +108,26 @@ class _Trainer:
             file=sys.stderr,
         )
 
+    def _train(self, experiences: Any) -> None:
+        progress, finished, next_save = self.progress, False, 0.0
+        while not finished:
+            started = time.perf_counter()
+            title = f"{self._run.folder}: experience {progress.experiences}"
+            finished = train(
+                self.strategy,
+                experiences,
+                self._streams.test,
+                bfloat16=self._run.settings["bfloat16"],
+                bar_title=title + (f", epoch {progress.epochs}" if progress.epochs else "")
+                if self._bars
+                else None,
+            )
+            progress.seconds += (trained := time.perf_counter()) - started
+            progress.epochs = 0 if finished else self.strategy.epochs_done
+            if not finished and trained >= next_save:
+                self._write()
+                next_save = trained + _TRAINING_PER_SAVE * (time.perf_counter() - trained)
+
     def adopt_first_experience(self, shared: Path) -> None:
         """Take it from the run that lacks the plugins that only start later, training that if need be."""
         specs = self._run.settings["plugins"]
@@ -120,11 +135,11 @@ class _Trainer:
         settings = self._run.settings | {"plugins": [spec for i, spec in enumerate(specs) if i not in idle]}
         folder = shared / digest([self._run.seed, self._device.type, settings])
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / storage.LOCK):
-            if not (folder / storage.CHECKPOINT).exists():
-                with closing(EventLog(folder / _SHARED_EVENTS)) as log:
-                    run = replace(self._run, settings=settings)
-                    _Trainer(run, folder, self._streams, log, self._device, self._bars).advance()
+        with FileLock(folder / storage.LOCK), closing(EventLog(folder / _SHARED_EVENTS)) as log:
+            run = replace(self._run, settings=settings)
+            donor = _Trainer(run, folder, self._streams, log, self._device, self._bars)
+            if not donor.progress.experiences:
+                donor.advance()
         self._load(folder / storage.CHECKPOINT)
         self._log.append_file(folder / _SHARED_EVENTS)
         self.strategy.experience = self._streams.train[0]
@@ -135,9 +150,12 @@ class _Trainer:
         self.strategy.experience = None
         self._save()
 
-    def _save(self) -> None:
+    def _write(self) -> None:
         self.progress.events_bytes = self._log.sync()
         checkpoint.save(self._checkpoint, self.strategy, self.progress, self._streams, self._log)
+
+    def _save(self) -> None:
+        self._write()
         # Unbroken runs go on from the file too, so that they cannot differ from resumed ones.
         self._load(self._checkpoint)
 

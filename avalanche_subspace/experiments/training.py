@@ -10,11 +10,13 @@ from tqdm import tqdm
 
 from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data
 from avalanche_subspace.host.strategy import position
+from avalanche_subspace.strategies.epochs import ResumableStrategy
 
 
 def train(
     strategy: Any, experiences: Any, test: Sequence[Any], *, bfloat16: bool, bar_title: str | None
-) -> None:
+) -> bool:
+    """Returns whether that is finished. A strategy that can resume by epoch trains only one."""
     with ExitStack() as stack:
         bar = stack.enter_context(tqdm(desc=bar_title, unit="step", leave=False, disable=bar_title is None))
         autocast = stack.enter_context(ExitStack())
@@ -25,8 +27,11 @@ def train(
         if bfloat16:
             strategy.plugins.append(last)
             stack.callback(strategy.plugins.remove, last)
+        if isinstance(strategy, ResumableStrategy):
+            return strategy.train_for(experiences, 1, eval_streams=[test])
         strategy.train(experiences, eval_streams=[test])
     release_training_data(strategy)
+    return True
 
 
 class _Supervision(SupervisedPlugin):
@@ -37,7 +42,8 @@ class _Supervision(SupervisedPlugin):
 
     def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if self._bar.total is None and hasattr(strategy.dataloader, "__len__"):
-            self._bar.total = strategy.train_epochs * len(strategy.dataloader)
+            epochs = 1 if isinstance(strategy, ResumableStrategy) else strategy.train_epochs
+            self._bar.total = epochs * len(strategy.dataloader)
 
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
         self._autocast.close()
@@ -72,5 +78,9 @@ class _Autocast(SupervisedPlugin):
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
         for hook in keep_heads_in_float32(strategy.model):
             self._stack.callback(hook.remove)
-        self._stack.callback(strategy.model.register_forward_hook(lambda _, __, out: out.float()).remove)
+        self._stack.callback(strategy.model.register_forward_hook(_in_float32).remove)
         self._stack.enter_context(torch.autocast(strategy.device.type, torch.bfloat16))
+
+
+def _in_float32(model: Any, inputs: Any, output: Any) -> Any:
+    return output.float() if isinstance(output, torch.Tensor) else output

@@ -21,14 +21,16 @@ class Net(nn.Module):
 
 
 class Accident(SupervisedPlugin):
-    """In the second experience, does what the file ``trigger`` says, and deletes the file."""
+    """After that epoch of the second experience, does what the file ``trigger`` says, and deletes it."""
 
-    def __init__(self, trigger: Path):
+    def __init__(self, trigger: Path, epoch: int = 0):
         super().__init__()
         self.trigger = Path(trigger)
+        self.epoch = epoch
 
     def after_training_epoch(self, strategy, **kwargs):
-        if strategy.clock.train_exp_counter == 1 and self.trigger.exists():
+        clock = strategy.clock
+        if (clock.train_exp_counter, clock.train_exp_epochs) == (1, self.epoch) and self.trigger.exists():
             order = self.trigger.read_text()
             self.trigger.unlink()
             if order == "kill":

@@ -127,3 +127,19 @@ def test_every_baseline_gets_whole_batches_and_the_stock_result(kind, options, s
     assert results[0] == results[1]
     assert not single_reads
     assert not hasattr(AvalancheDataset, "__getitems__")
+
+
+@pytest.mark.parametrize("factor", [0.8, 1.23])
+def test_brightness_is_pillow_s(factor):
+    image = torch.randint(256, (3, 8, 8), dtype=torch.uint8)
+    steps = [transforms.ColorJitter(brightness=(factor, factor)), transforms.ToTensor()]
+    brighten, to_tensor = batched(steps, pillow=True)
+    stock = transforms.Compose(steps)(Image.fromarray(image.permute(1, 2, 0).numpy()))
+    assert torch.equal(to_tensor(brighten(image[None]))[0], stock)
+
+
+@needs_cifar
+def test_images_are_augmented_on_the_device_that_asks():
+    stream, device = SplitCIFAR10(5, seed=1).train_stream, torch.device("meta")
+    x, y, _ = read_batch(stream[0].dataset.concat(stream[1].dataset), torch.tensor([15_000, 3]), device)
+    assert (x.device, x.shape, len(y)) == (device, (2, 3, 32, 32), 2)
