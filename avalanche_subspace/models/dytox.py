@@ -46,14 +46,15 @@ class DyToxTransformer(IncrementalNetwork):
         *rates, last_rate = torch.linspace(0, drop_path, depth + 1).tolist()
         self.patches = nn.Conv2d(3, width, patch_size, patch_size)
         self.positions = nn.Parameter(_small(torch.empty(patches, width)))
-        self.blocks: Any = nn.Sequential(*(Block(width, heads, drop_path=rate) for rate in rates))
+        blocks: list[Any] = [Block(width, heads, drop_path=rate) for rate in rates]
+        self.blocks = nn.Sequential(*blocks)
         self.task_block: Any = Block(width, heads, drop_path=last_rate, use_gpsa=False)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 _small(layer.weight)
                 if layer.bias is not None:
                     nn.init.zeros_(layer.bias)
-        for block in self.blocks:
+        for block in blocks:
             block.attn.local_init()
             # timm would build it in the first pass, and so change a buffer under a measurement.
             block.attn.rel_indices = block.attn.get_rel_indices(patches)
