@@ -62,7 +62,7 @@ def saved_pairs(streams: Streams) -> list[Path]:
     for index in range(len(saved), len(paths)):
         strategy.train(streams.train[index])
         strategy.train_for(streams.train[index + 1], strategy.train_epochs + strategy.finetune_epochs - 1)
-        checkpoint.save(paths[index], strategy, checkpoint.Progress(), streams, None)
+        checkpoint.save(paths[index], strategy, checkpoint.Progress(), streams, *strategy.evaluator.loggers)
     return paths
 
 
