@@ -106,8 +106,13 @@ def save_tensors(path: Path, data: Any) -> None:
         file.write(buffer.getbuffer())
 
 
-def load(path: Path, streams: Streams, logger: Any, device: torch.device) -> tuple[Any, Progress]:
-    """The strategy and progress. It also sets the global random generators, and runs code."""
+def load(
+    path: Path, streams: Streams, logger: Any, device: torch.device, *, first_only: bool = False
+) -> tuple[Any, Progress]:
+    """The strategy and progress. It also sets the global random generators, and runs code.
+
+    With ``first_only``, the streams may differ from the saved ones after their first experience.
+    """
     gpus = {f"cuda:{index}": str(device) for index in range(64)}
     try:
         data = storage.supported(torch.load(path, map_location=gpus, weights_only=True), path)
@@ -115,7 +120,8 @@ def load(path: Path, streams: Streams, logger: Any, device: torch.device) -> tup
         raise UsageError(f"{path} is damaged ({error}). Delete it to start this run again.") from error
     if data["device"] != device.type:
         raise UsageError(f"{path} was saved on {data['device']}, and cannot go on with {device.type}")
-    if data["train_sizes"] != _sizes(streams):
+    compared = slice(1 if first_only else None)
+    if data["train_sizes"][compared] != _sizes(streams)[compared]:
         raise UsageError(f"The data has changed since {path} was saved. Choose another --output.")
     named = externals(streams, logger) | {"device": device, "cpu": torch.device("cpu")}
 

@@ -3,22 +3,19 @@
 import sys
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from avalanche.training import JointTraining
 from avalanche.training.determinism.rng_manager import RNGManager
 from filelock import FileLock
 
-from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin
-from avalanche_subspace.experiments import checkpoint, recording, storage
+from avalanche_subspace import EOPCPlugin
+from avalanche_subspace.experiments import checkpoint, recording, sharing, storage
 from avalanche_subspace.experiments.assembly import build_strategy, choose_device
-from avalanche_subspace.experiments.components import build, find
 from avalanche_subspace.experiments.evaluation import MAIN, evaluate
 from avalanche_subspace.experiments.events import EventLog
-from avalanche_subspace.experiments.plan import Options, Run, digest
+from avalanche_subspace.experiments.plan import Options, Run
 from avalanche_subspace.experiments.provenance import provenance
 from avalanche_subspace.experiments.streams import Streams, build_streams
 from avalanche_subspace.experiments.training import train
@@ -53,7 +50,7 @@ def execute(run: Run, options: Options, slot: int = 0) -> None:
                 print(f"{run.folder}: resuming after {place}", file=sys.stderr)
             else:
                 recording.log_hyperparameters(log, run)
-                if options.share_first_experience:
+                if options.share_first_experience and not isinstance(trainer.strategy, JointTraining):
                     trainer.adopt_first_experience(options.output / SHARED_FOLDER)
             while trainer.progress.experiences < len(streams.train):
                 trainer.advance()
@@ -76,7 +73,25 @@ class _Trainer:
         log.rewind(self.progress.events_bytes)
 
     def advance(self) -> None:
-        """Train the next experience, evaluate, and save."""
+        self._train()
+        self._evaluate_and_save()
+
+    def adopt_first_experience(self, shared: Path) -> None:
+        """Take it from the runs that agree on it, or be the one to train it."""
+        run = sharing.donor_of(self._run)
+        folder = shared / sharing.shared_name(run, self._device.type)
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / storage.LOCK), closing(EventLog(folder / _SHARED_EVENTS)) as log:
+            donor = _Donor(run, folder, self._streams, log, self._device, self._bars)
+            if not donor.progress.experiences:
+                donor.advance()
+        self._load(folder / storage.CHECKPOINT, first_only=True)
+        self._log.append_file(folder / _SHARED_EVENTS)
+        sharing.take_over(self.strategy, self._run, self._streams.train[0])
+        self._evaluate_and_save()
+
+    def _train(self) -> None:
+        """The next experience, or all of them if they are trained jointly."""
         strategy, progress, streams = self.strategy, self.progress, self._streams
         index, joint = progress.experiences, isinstance(strategy, JointTraining)
         for plugin in strategy.plugins:
@@ -85,7 +100,28 @@ class _Trainer:
         if self._run.settings["compile"]:
             strategy.model.compile()
 
-        self._train(streams.train if joint else streams.train[index])
+        finished, next_save = False, 0.0
+        while not finished:
+            started = time.perf_counter()
+            title = f"{self._run.folder}: experience {index}" + (
+                f", epoch {progress.epochs}" if progress.epochs else ""
+            )
+            finished = train(
+                strategy,
+                streams.train if joint else streams.train[index],
+                streams.test,
+                bfloat16=self._run.settings["bfloat16"],
+                bar_title=title if self._bars else None,
+            )
+            progress.seconds += (trained := time.perf_counter()) - started
+            progress.epochs = 0 if finished else strategy.epochs_done
+            if not finished and trained >= next_save:
+                self._write()
+                next_save = trained + _TRAINING_PER_SAVE * (time.perf_counter() - trained)
+        progress.experiences = len(streams.train) if joint else index + 1
+
+    def _evaluate_and_save(self) -> None:
+        strategy, progress, streams = self.strategy, self.progress, self._streams
         started = time.perf_counter()
         for name, stream in (("validation", streams.validation), ("test", streams.test)):
             for classifier, row in (
@@ -93,7 +129,6 @@ class _Trainer:
             ):
                 progress.matrices.setdefault(name, {}).setdefault(classifier, []).append(row)
         progress.seconds += time.perf_counter() - started
-        progress.experiences = len(streams.train) if joint else index + 1
         progress.boundaries.append(strategy.clock.train_iterations)
 
         recording.log_comparison(self._log, progress, streams)
@@ -108,48 +143,6 @@ class _Trainer:
             file=sys.stderr,
         )
 
-    def _train(self, experiences: Any) -> None:
-        progress, finished, next_save = self.progress, False, 0.0
-        while not finished:
-            started = time.perf_counter()
-            title = f"{self._run.folder}: experience {progress.experiences}"
-            finished = train(
-                self.strategy,
-                experiences,
-                self._streams.test,
-                bfloat16=self._run.settings["bfloat16"],
-                bar_title=title + (f", epoch {progress.epochs}" if progress.epochs else "")
-                if self._bars
-                else None,
-            )
-            progress.seconds += (trained := time.perf_counter()) - started
-            progress.epochs = 0 if finished else self.strategy.epochs_done
-            if not finished and trained >= next_save:
-                self._write()
-                next_save = trained + _TRAINING_PER_SAVE * (time.perf_counter() - trained)
-
-    def adopt_first_experience(self, shared: Path) -> None:
-        """Take it from the run that lacks the plugins that only start later, training that if need be."""
-        specs = self._run.settings["plugins"]
-        idle = _idle_in_first_experience(specs)
-        settings = self._run.settings | {"plugins": [spec for i, spec in enumerate(specs) if i not in idle]}
-        folder = shared / digest([self._run.seed, self._device.type, settings])
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / storage.LOCK), closing(EventLog(folder / _SHARED_EVENTS)) as log:
-            run = replace(self._run, settings=settings)
-            donor = _Trainer(run, folder, self._streams, log, self._device, self._bars)
-            if not donor.progress.experiences:
-                donor.advance()
-        self._load(folder / storage.CHECKPOINT)
-        self._log.append_file(folder / _SHARED_EVENTS)
-        self.strategy.experience = self._streams.train[0]
-        for index in idle:
-            plugin = build(specs[index], "plugin")
-            self.strategy.plugins.insert(index, plugin)
-            plugin.after_training_exp(self.strategy)
-        self.strategy.experience = None
-        self._save()
-
     def _write(self) -> None:
         self.progress.events_bytes = self._log.sync()
         checkpoint.save(self._checkpoint, self.strategy, self.progress, self._streams, self._log)
@@ -159,17 +152,18 @@ class _Trainer:
         # Unbroken runs go on from the file too, so that they cannot differ from resumed ones.
         self._load(self._checkpoint)
 
-    def _load(self, path: Path) -> None:
-        self.strategy, self.progress = checkpoint.load(path, self._streams, self._log, self._device)
+    def _load(self, path: Path, *, first_only: bool = False) -> None:
+        self.strategy, self.progress = checkpoint.load(
+            path, self._streams, self._log, self._device, first_only=first_only
+        )
 
 
-def _idle_in_first_experience(specs: list[dict[str, Any]]) -> list[int]:
-    types = [find(spec["type"], "plugin") for spec in specs]
-    # The spectrum follows a projection's choice of parameters from the first step on.
-    followed = HessianSpectrumPlugin in types
-    return [
-        index
-        for index, (kind, spec) in enumerate(zip(types, specs, strict=True))
-        if kind is EOPCPlugin
-        or (kind is SubspaceProjectionPlugin and not (followed and spec.get("parameters")))
-    ]
+class _Donor(_Trainer):
+    """Trains a first experience and leaves its evaluation to each run, whose later ones may differ."""
+
+    def advance(self) -> None:
+        self._train()
+        self._write()
+
+    def _load(self, path: Path, *, first_only: bool = True) -> None:
+        super()._load(path, first_only=first_only)

@@ -27,7 +27,6 @@ class AANet(PODNet):
         check_range(0, aggregation_lr=aggregation_lr)
         super().__init__(**kwargs)
         self.aggregation_lr = aggregation_lr
-        self._share_velocity = torch.zeros(())
 
     def training_epoch(self, **kwargs: Any) -> None:
         super().training_epoch(**kwargs)

@@ -48,6 +48,19 @@ def test_a_run_killed_within_an_experience_goes_on_from_its_last_saved_epoch(tmp
     assert outcome(tmp_path / "broken" / folder) == outcome(tmp_path / "whole" / folder)
 
 
+def test_podnet_aanet_and_every_number_of_steps_share_one_first_experience(tmp_path):
+    changes = settings(write_imagenet(tmp_path), {"type": "AANet", "aggregation_lr": 0.1}, PLUGINS[2:])
+    changes["training"] |= {"train_epochs": 1, "finetune_epochs": 0}
+    alone = tmp_path / "alone"
+    assert run(alone, **changes) == 0
+    changes["methods"] = {"podnet": {"strategy": "PODNet", "grid": {"benchmark.steps": 2}}} | changes[
+        "methods"
+    ]
+    assert run(tmp_path, share_first_experience=True, **changes) == 0
+    assert len(list((tmp_path / "out" / ".first-experiences").iterdir())) == 1
+    assert outcome(tmp_path / "out/ours/seed-0") == outcome(alone / "out/ours/seed-0")
+
+
 def test_checkpoints_name_only_stable_classes(tmp_path):
     changes = settings(write_imagenet(tmp_path), {"type": "AANet"}, PLUGINS[2:])
     config = load_config(write_config(tmp_path, **changes))
