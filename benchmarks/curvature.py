@@ -54,6 +54,7 @@ class Problem:
     task_heads: bool
     checked_steps: list[int]
     peer_steps: list[int]
+    peer_batch: int = SAMPLES
 
     def parameters(self) -> dict[str, Tensor]:
         return dict((self.model.features if self.task_heads else self.model).named_parameters())
@@ -92,7 +93,7 @@ def permuted_mnist(width: int = 100) -> Problem:
 
 def split_cifar100() -> Problem:
     stream = SplitCIFAR100(10, seed=0, class_ids_from_zero_in_each_exp=True).train_stream
-    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60])
+    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60], 100)
 
 
 def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -112,13 +113,16 @@ def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
 def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
     """Solves on 2,000 samples, each giving k rows. LOBPCG starts from the ``previous`` step's basis."""
     x, y, *_ = read_batch(problem.tasks[1], torch.randperm(len(problem.tasks[1]))[:SAMPLES])
+    # On the CNN, small channels-last batches make the peers four times as fast as one plain batch does.
+    x = x.contiguous(memory_format=torch.channels_last)
+    batches = list(zip(x.split(problem.peer_batch), y.split(problem.peer_batch), strict=True))
     model = copy.deepcopy(problem.model).to(memory_format=torch.contiguous_format)
     model.zero_grad()
     model.classifier.requires_grad_(not problem.task_heads)
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     theirs = hessian_eigenthings.HessianOperator(
         model,
-        [(x, y)],
+        batches,
         hessian_eigenthings.supervised_loss(F.cross_entropy),
         param_filter=lambda name, _: name in trainable,
     )
@@ -128,12 +132,13 @@ def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
 
     def curvlinops() -> np.ndarray:
         operator = HessianLinearOperator(
-            model, nn.CrossEntropyLoss(), [*trainable.values()], [(x, y)], check_deterministic=False
+            model, nn.CrossEntropyLoss(), [*trainable.values()], batches, check_deterministic=False
         )
         return eigsh(operator.to_scipy(), k=K, which="LA", tol=1e-3)[1].T
 
     def power_iteration() -> Tensor:
-        hessian = pyhessian.hessian(copy.deepcopy(model), F.cross_entropy, data=(x, y), cuda=False)
+        source = {"dataloader": batches} if len(batches) > 1 else {"data": batches[0]}
+        hessian = pyhessian.hessian(copy.deepcopy(model), F.cross_entropy, **source, cuda=False)
         return torch.stack([flatten(pieces) for pieces in hessian.eigenvalues(top_n=K)[1]])
 
     def warm_lobpcg() -> np.ndarray:
