@@ -5,15 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_subspace.plugins.eopc import EOPCPlugin
+    from avalanche_subspace.plugins.gpm import GPMPlugin
     from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin
+    from avalanche_subspace.plugins.protection import SubspaceProtectionPlugin
     from avalanche_subspace.plugins.spectrum import HessianSpectrumPlugin
 
-__all__ = ["EOPCPlugin", "HessianSpectrumPlugin", "SubspaceProjectionPlugin"]
+__all__ = [
+    "EOPCPlugin",
+    "GPMPlugin",
+    "HessianSpectrumPlugin",
+    "SubspaceProjectionPlugin",
+    "SubspaceProtectionPlugin",
+]
 
 _MODULES = {
     "EOPCPlugin": "eopc",
+    "GPMPlugin": "gpm",
     "HessianSpectrumPlugin": "spectrum",
     "SubspaceProjectionPlugin": "projection",
+    "SubspaceProtectionPlugin": "protection",
 }
 
 

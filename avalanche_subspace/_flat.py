@@ -24,3 +24,10 @@ def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
 def shared_corner(first: Sequence[int], second: Sequence[int]) -> tuple[slice, ...]:
     """The index of what a tensor keeps when it grows from one of these shapes to the other."""
     return tuple(slice(min(sizes)) for sizes in zip(first, second, strict=True))
+
+
+def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """``tensor`` in this shape, with zeros for what it lacks."""
+    result, corner = tensor.new_zeros(tuple(shape)), shared_corner(tensor.shape, shape)
+    result[corner] = tensor[corner]
+    return result

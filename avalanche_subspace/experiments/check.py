@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from avalanche.core import BasePlugin
 from avalanche.logging import BaseLogger
 from avalanche.models import IncrementalClassifier, avalanche_forward
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from avalanche.training import DER, ICaRL
 
-from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin
+from avalanche_subspace._state import PlainState
 from avalanche_subspace.experiments import checkpoint
 from avalanche_subspace.experiments.assembly import blaming, build_strategy, checked_settings, choose_device
 from avalanche_subspace.experiments.errors import UsageError
@@ -60,7 +61,7 @@ def _try_strategy(settings: dict[str, Any], streams: Streams, on_this_machine: b
     strategy = build_strategy(settings, device, BaseLogger())
     with blaming("plugins"):
         for plugin in list(strategy.plugins):
-            if isinstance(plugin, EOPCPlugin | HessianSpectrumPlugin | SubspaceProjectionPlugin):
+            if isinstance(plugin, PlainState) and isinstance(plugin, BasePlugin):
                 try:
                     plugin.before_training(strategy)
                 except MemoryError:

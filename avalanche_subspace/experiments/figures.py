@@ -115,6 +115,7 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
                     )
             yield name, f"{title} (first seed)", _legend(figure)
 
+    yield from _free_share(logs)
     if spectra := {label: log for (_, label), log in logs.items() if _curves(log, "Hessian_eigenvalues_top")}:
         yield (
             "eigenvalues",
@@ -129,7 +130,17 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
         )
 
 
-def _curves(log: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _free_share(logs: dict[tuple[int, str], Any]) -> Iterator[Drawn]:
+    tags = ("Protection/free_share", "GPM/free_share")
+    if curves := [(*key, curve) for key, log in logs.items() for curve in _curves(log, tags).values()]:
+        figure, [axes] = _panels(1, 1, (6.5, 3), "after experience", "free share")
+        for index, label, curve in curves:
+            axes.plot(curve["steps"], curve["values"], label=label, **_line_style(index))
+        axes.set_ylim(0, 1)
+        yield "free_share", "Share of the weight space that is still free (first seed)", _legend(figure)
+
+
+def _curves(log: dict[str, Any], prefix: str | tuple[str, ...]) -> dict[str, Any]:
     return {tag: curve for tag, curve in log["curves"].items() if tag.startswith(prefix)}
 
 

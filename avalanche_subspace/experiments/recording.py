@@ -13,7 +13,7 @@ from avalanche_subspace.experiments.streams import Streams
 from avalanche_subspace.metrics.formulas import summary
 
 _HEADLINES = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting", "seconds")
-_KEPT_CURVES = ("Hessian", "EOPC", "Loss_Epoch")
+_KEPT_CURVES = ("Hessian", "EOPC", "Protection", "GPM", "Loss_Epoch")
 
 
 def log_hyperparameters(log: EventLog, run: Run) -> None:

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,13 +53,13 @@ def copy_model(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
 
 
-def run_before_consumers(strategy: Any, plugin: Any) -> None:
-    """Move ``plugin`` ahead of iCaRL's class means and teacher, and of the evaluation.
+def run_before_consumers(strategy: Any, plugin: Any, *others: type) -> None:
+    """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, and these ``others``.
 
     Safe inside one of that plugin's hooks: the plugins after it keep their positions.
     """
     plugins = strategy.plugins
-    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval)
+    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval, *others)
     first = next(i for i, other in enumerate(plugins) if other is plugin or isinstance(other, consumers))
     plugins.insert(first, plugins.pop(plugins.index(plugin)))
 
@@ -71,16 +71,32 @@ def request_final_evaluation(strategy: Any) -> None:
             plugin.do_final = plugin.eval_every >= 0
 
 
-def with_stable_names(model: nn.Module, blocks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Join a cosine head's blocks of a basis: as the head grows it renames them and moves rows."""
-    joined = dict(blocks)
+def _split_heads(model: nn.Module, names: Container[str]) -> Iterator[tuple[str, list[str]]]:
+    """As a cosine head grows, it splits its weight into two of other names, and moves rows between them."""
     for name, module in model.named_modules():
         if isinstance(module, CosineIncrementalClassifier):
             head = f"{name}.fc".lstrip(".")
             halves = [f"{head}.fc1.weight", f"{head}.fc2.weight"]
-            if all(half in joined for half in halves):
-                joined[f"{head}.weight"] = torch.cat([joined.pop(half) for half in halves], dim=1)
+            if all(half in names for half in halves):
+                yield f"{head}.weight", halves
+
+
+def with_stable_names(model: nn.Module, blocks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The blocks of a basis, with those of a cosine head joined."""
+    joined = dict(blocks)
+    for name, halves in _split_heads(model, blocks):
+        joined[name] = torch.cat([joined.pop(half) for half in halves], dim=1)
     return joined
+
+
+def stable_parameters(model: nn.Module) -> dict[str, tuple[list[Tensor], torch.Size]]:
+    """For each of those names, the parameters behind it and their shape when joined."""
+    named = dict(model.named_parameters())
+    groups: dict[str, tuple[list[Tensor], torch.Size]] = {name: ([p], p.shape) for name, p in named.items()}
+    for name, halves in _split_heads(model, named):
+        parameters = [groups.pop(half)[0][0] for half in halves]
+        groups[name] = parameters, torch.cat(parameters).shape
+    return groups
 
 
 def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:

@@ -8,6 +8,7 @@ import torch
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.models import TrainEvalModel
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from avalanche_subspace._isolation import frozen, private_randomness
 
@@ -27,17 +28,29 @@ def measuring(model: nn.Module) -> Iterator[None]:
         torch.backends.cudnn.enabled = cudnn_was_enabled
 
 
-def training_loss(strategy: Any, batch: Sequence[Tensor]) -> Tensor:
-    """The strategy's own ``forward`` and ``criterion`` on ``batch``, as a mean over its samples."""
+@contextmanager
+def _after_forward(strategy: Any, batch: Sequence[Tensor]) -> Iterator[None]:
     in_progress = strategy.mbatch, strategy.mb_output
     try:
         # The fixed seed makes even a model that samples in evaluation mode one fixed function.
         with measuring(strategy.model), private_randomness(0):
             strategy.mbatch = list(batch)
             strategy.mb_output = strategy.forward()
-            loss = strategy.criterion().sum()
+            yield
     finally:
         strategy.mbatch, strategy.mb_output = in_progress
+
+
+def training_outputs(strategy: Any, batch: Sequence[Tensor]) -> list[Tensor]:
+    """The differentiable tensors that the strategy's own ``forward`` gives on ``batch``."""
+    with _after_forward(strategy, batch):
+        return [y for y in tree_leaves(strategy.mb_output) if isinstance(y, Tensor) and y.requires_grad]
+
+
+def training_loss(strategy: Any, batch: Sequence[Tensor]) -> Tensor:
+    """The strategy's own ``forward`` and ``criterion`` on ``batch``, as a mean over its samples."""
+    with _after_forward(strategy, batch):
+        loss = strategy.criterion().sum()
     return loss / len(batch[0]) if getattr(strategy._criterion, "reduction", None) == "sum" else loss
 
 

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from avalanche_subspace._checks import check_counts
 
 
-def _dense_layers(input_size: int, width: int, depth: int) -> nn.Sequential:
+def _dense_layers(input_size: int, width: int, depth: int, bias: bool = True) -> nn.Sequential:
     check_counts(input_size=input_size, width=width, depth=depth)
     layers: list[nn.Module] = [nn.Flatten()]
     for size in [input_size] + [width] * (depth - 1):
-        layers += [nn.Linear(size, width), nn.ReLU()]
+        layers += [nn.Linear(size, width, bias), nn.ReLU()]
     return nn.Sequential(*layers)
 
 
@@ -25,10 +25,10 @@ def _convolutions(channels: int, width: int) -> nn.Sequential:
 
 
 class _OneHead(nn.Module):
-    def __init__(self, features: nn.Module, size: int, classes: int | None) -> None:
+    def __init__(self, features: nn.Module, size: int, classes: int | None, bias: bool = True) -> None:
         super().__init__()
         self.features = features
-        self.classifier = IncrementalClassifier(size) if classes is None else nn.Linear(size, classes)
+        self.classifier = IncrementalClassifier(size) if classes is None else nn.Linear(size, classes, bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.features(x))
@@ -48,14 +48,23 @@ class _TaskHeads(MultiTaskModule):
 
 
 class MLP(_OneHead):
-    """``depth`` hidden ReLU layers, with no dropout. With ``classes=None`` the head grows."""
+    """``depth`` hidden ReLU layers, with no dropout.
+
+    With ``classes=None`` the head grows, and has a bias whatever ``bias`` says.
+    """
 
     __module__ = "avalanche_subspace.models"
 
     def __init__(
-        self, *, input_size: int = 784, width: int = 100, depth: int = 2, classes: int | None = 10
+        self,
+        *,
+        input_size: int = 784,
+        width: int = 100,
+        depth: int = 2,
+        classes: int | None = 10,
+        bias: bool = True,
     ) -> None:
-        super().__init__(_dense_layers(input_size, width, depth), width, classes)
+        super().__init__(_dense_layers(input_size, width, depth, bias), width, classes, bias)
 
 
 class MultiHeadMLP(_TaskHeads):

@@ -23,6 +23,7 @@ from avalanche_subspace.paths.ends import Ends, snapshot
 from avalanche_subspace.paths.fourier import FourierPath
 from avalanche_subspace.paths.settings import RECIPES, HeadStart, LateLoss, Noise, PathSettings, Sampling
 from avalanche_subspace.plugins.exemplars import Class, Exemplars, classes_of
+from avalanche_subspace.plugins.filtering import FilteringPlugin
 
 _PATH_SETTINGS = tuple(field.name for field in fields(PathSettings))
 
@@ -109,7 +110,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
 
     def before_training(self, strategy: Any, **kwargs: Any) -> None:
         find_memory(strategy)
-        run_before_consumers(strategy, self)
+        run_before_consumers(strategy, self, FilteringPlugin)
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         # The head has grown by now, so this is the previous model already expanded.

@@ -1,7 +1,7 @@
 """From a strategy in training to the Hessians of its current experience."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
@@ -15,7 +15,7 @@ from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace.curvature import HessianSampler, Subspace
 from avalanche_subspace.curvature.memory import available_bytes
 from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.strategy import position, training_loss
+from avalanche_subspace.host.strategy import position, training_loss, training_outputs
 
 PROBE_SAMPLES = 32
 
@@ -92,6 +92,7 @@ class ExperienceCurvature:
         dataset = strategy.adapted_dataset
         fetch = partial(_fetch, dataset, strategy.device, seed)
         loss = partial(training_loss, strategy)
+        self._fetch, self._outputs = fetch, partial(training_outputs, strategy)
 
         chosen = candidates(self._model, patterns)
         with torch.enable_grad():
@@ -116,6 +117,12 @@ class ExperienceCurvature:
         """False once an evaluation has grown a head, which replaces its parameters."""
         live = {id(parameter) for parameter in self._model.parameters()}
         return all(id(parameter) in live for parameter in self.parameters)
+
+    def passes(self, batch_size: int) -> Iterator[Callable[[], list[Tensor]]]:
+        """For each batch of a fresh draw of samples, a function that gives the model's outputs."""
+        order = torch.randperm(self.sampler.population, generator=self.sampler.generator)
+        for indices in order[: self.sampler.samples].split(batch_size):
+            yield partial(self._outputs, self._fetch(indices))
 
     def named(self, subspace: Subspace) -> Subspace:
         return Subspace(subspace.vectors, subspace.values, self._names, self._shapes, subspace.residual)
