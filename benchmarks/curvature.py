@@ -288,10 +288,13 @@ def _single_steps(problem: Problem, x: Tensor, y: Tensor) -> dict[str, float]:
 
 
 def whole_run() -> dict[str, float]:
-    """Seconds to train the full Permuted MNIST protocol: plain SGD in stock Avalanche, and our bulk SGD."""
+    """Seconds to train the full Permuted MNIST protocol: plain SGD in stock Avalanche, and our bulk SGD.
+
+    Plain SGD does the same work in each of the ten tasks, so it is timed on two.
+    """
     stream = PermutedMNIST(10, seed=0, train_transform=None, eval_transform=None).train_stream
 
-    def train(*plugins: Any) -> float:
+    def train(tasks: int, *plugins: Any) -> float:
         model = MLP()
         strategy = Naive(
             model=model,
@@ -301,11 +304,11 @@ def whole_run() -> dict[str, float]:
             plugins=list(plugins),
             evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
         )
-        return seconds(partial(strategy.train, stream))
+        return seconds(partial(strategy.train, stream[:tasks]))
 
-    stock = train()
+    stock = 5 * train(2)
     with whole_batch_loading():
-        bulk = train(SubspaceProjectionPlugin("bulk", k=K))
+        bulk = train(10, SubspaceProjectionPlugin("bulk", k=K))
     return {"stock_sgd": stock, "bulk": bulk, "ratio": bulk / stock}
 
 

@@ -80,7 +80,7 @@ def fit() -> dict[str, Any]:
     for index, path in enumerate(saved_pairs(streams), start=1):
         for name, schedule in SCHEDULES.items():
             strategy, _ = checkpoint.load(path, streams, BaseLogger(), CPU)
-            plugin = TimedEOPC(progress=False, **schedule)
+            plugin = TimedEOPC(switch_point=0.75, head_start="trained", progress=False, **schedule)
             plugin._load(strategy.plugins[0]._save())
             strategy.plugins[0] = plugin
             strategy.train(streams.train[index])

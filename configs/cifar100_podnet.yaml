@@ -10,7 +10,7 @@ model: PODResNet
 optimizer: {type: SGD, lr: 0.1, momentum: 0.9, weight_decay: 5.0e-4}
 training: {train_epochs: 160, train_mb_size: 128, finetune_epochs: 20}
 grid: {benchmark.steps: [5, 10, 25]}
-baseline: podnet
+baseline: [podnet, aanet]
 share_first_experience: true
 
 methods:

@@ -17,7 +17,7 @@ training:
   spatial_weight: 8
   num_workers: 8
 grid: {benchmark.steps: [5, 10, 25]}
-baseline: podnet
+baseline: [podnet, aanet]
 share_first_experience: true
 
 methods:

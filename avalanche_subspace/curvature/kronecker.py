@@ -91,7 +91,7 @@ def second_moments(
     calls: list[tuple[str, Tensor]] = []
 
     def record(name: str, _: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor:
-        [x] = *arguments, *keywords.values()
+        x = arguments[0] if arguments else keywords["input"]
         _add_gram(moments.inputs, name, layers[name].input_rows(x.detach()))
         calls.append((name, output))
         return output.clone()  # The next operation may work in place.

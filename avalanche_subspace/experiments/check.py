@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from avalanche.core import BasePlugin
+from avalanche.core import SupervisedPlugin
 from avalanche.logging import BaseLogger
 from avalanche.models import IncrementalClassifier, avalanche_forward
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
@@ -61,7 +61,7 @@ def _try_strategy(settings: dict[str, Any], streams: Streams, on_this_machine: b
     strategy = build_strategy(settings, device, BaseLogger())
     with blaming("plugins"):
         for plugin in list(strategy.plugins):
-            if isinstance(plugin, PlainState) and isinstance(plugin, BasePlugin):
+            if isinstance(plugin, PlainState) and isinstance(plugin, SupervisedPlugin):
                 try:
                     plugin.before_training(strategy)
                 except MemoryError:

@@ -86,7 +86,7 @@ class Config(_Shared):
     methods: Annotated[dict[str, Annotated[Method, BeforeValidator(lambda v: v or {})]], Field(min_length=1)]
     seeds: Annotated[list[Seed], BeforeValidator(_listed), Field(min_length=1)] = [0]
     grid: Grids = []
-    baseline: str | None = None
+    baseline: Annotated[list[str], BeforeValidator(_listed)] = []
     rank_by: Literal["average_accuracy", "average_incremental_accuracy"] = "average_accuracy"
     share_first_experience: bool = False
     slurm: Arguments = {}
@@ -127,8 +127,9 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         key, _, text = override.partition("=")
         set_value(data, key, parse_yaml(text, f"The override {override}"))
     config = validated(Config, data)
-    if config.baseline is not None and config.baseline not in config.methods:
-        raise UsageError(f"baseline: {unknown('method', config.baseline, config.methods)}")
+    for name in config.baseline:
+        if name not in config.methods:
+            raise UsageError(f"baseline: {unknown('method', name, config.methods)}")
     return config
 
 

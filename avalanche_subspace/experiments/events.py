@@ -78,6 +78,16 @@ class EventLog(TensorboardLogger):
         for summary in hparams(values, dict.fromkeys(metric_tags, 0))[:2]:
             self._appender.add_summary(summary)
 
+    def images(self, prefix: str) -> dict[tuple[str, int], bytes]:
+        """As PNG, the figures whose tags start with ``prefix``, by the rest of the tag and the step."""
+        self.sync()
+        return {
+            (value.tag.removeprefix(prefix), event.step): value.image.encoded_image_string
+            for event in LegacyEventFileLoader(str(self._path)).Load()
+            for value in event.summary.value
+            if value.tag.startswith(prefix) and value.HasField("image")
+        }
+
     def scalars(self, prefixes: tuple[str, ...]) -> dict[str, dict[str, list[Any]]]:
         """The logged curves whose tags start with one of ``prefixes``."""
         self.sync()

@@ -57,6 +57,9 @@ def write_results(
 ) -> None:
     curves = {"boundaries": progress.boundaries, "curves": log.scalars(_KEPT_CURVES)}
     storage.write_json(folder / storage.SCALARS, curves, indent=None)
+    for (name, experience), image in log.images("EOPC/").items():
+        with storage.atomic(folder / f"eopc-{experience:03}-{name}.png") as file:
+            file.write(image)
     others = [name for name in progress.matrices["test"] if name != MAIN]
     result = {
         "method": run.method,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from avalanche_subspace.experiments import storage, tables
 from avalanche_subspace.experiments.errors import UsageError, unknown
@@ -31,11 +32,12 @@ def write_report(output: Path, baseline: str | None = None) -> str:
     variants = load_variants(output, about.get("methods", []))
     if baseline is not None and baseline not in (finished := {variant.method for variant in variants}):
         raise UsageError(f"--baseline: {unknown('finished method', baseline, finished)}")
-    baseline = baseline or about.get("baseline")
+    named = baseline or about.get("baseline") or []
+    baselines = _baseline_of(about.get("methods", []), variants, [named] if isinstance(named, str) else named)
     rank_by = about.get("rank_by", "average_accuracy")
     ranked = rankings(variants, rank_by)
     shown = [v for v in variants if v.method not in ranked or v is ranked[v.method][0]]
-    pairs = [(v, other) for v in shown if v.method != baseline and (other := _partner(v, shown, baseline))]
+    pairs = [(v, other) for v in shown if (other := _partner(v, shown, baselines))]
 
     rows = _main_rows(shown)
     parts = [f"# {tables.escape_markdown(about.get('name', output.resolve().name))}"]
@@ -44,8 +46,10 @@ def write_report(output: Path, baseline: str | None = None) -> str:
     if missing := unfinished_runs(output):
         lines = [f"- {tables.escape_markdown(f'{run}: {state}')}" for run, state in missing.items()]
         parts += ["## Runs left out", "\n".join(lines)]
+    for name in dict.fromkeys(other.method for _, other in pairs):
+        table = _paired_table([pair for pair in pairs if pair[1].method == name])
+        parts += [f"## Paired differences from {tables.escape_markdown(name)}", table]
     if pairs:
-        parts += [f"## Paired differences from {tables.escape_markdown(str(baseline))}", _paired_table(pairs)]
         parts.append("In points, on the seeds that both have; in brackets, the 95 % Student interval.")
     for method, points in ranked.items():
         parts += [f"## Grid of {tables.escape_markdown(method)}, on validation data", _ranking_table(points)]
@@ -55,11 +59,12 @@ def write_report(output: Path, baseline: str | None = None) -> str:
         parts += [
             f"![{title}](figures/{name})" for name, title in draw_figures(output / "figures", shown).items()
         ]
+        parts += [part for variant in shown for part in _path_pictures(output, variant)]
         parts += ["## Origin", _origin(variants)]
 
     storage.write_text(output / "report.md", "\n\n".join(filter(None, parts)) + "\n")
     storage.write_text(output / "table.tex", tables.latex(rows))
-    records = [_record(variant, _partner(variant, shown, baseline)) for variant in shown]
+    records = [_record(variant, _partner(variant, shown, baselines)) for variant in shown]
     storage.write_text(output / "table.csv", tables.comma_separated(records))
     return tables.markdown(rows)
 
@@ -72,9 +77,27 @@ _LEGEND = (
 )
 
 
-def _partner(variant: Variant, shown: Sequence[Variant], baseline: str | None) -> Variant | None:
+def _path_pictures(output: Path, variant: Variant) -> list[str]:
+    files = sorted(variant.folders[min(variant.folders)].glob("eopc-*.png"))
+    title = f"## Paths of {tables.escape_markdown(variant.label)}, by experience (first seed, on the memory)"
+    links = [f"![{file.stem}]({quote(file.relative_to(output).as_posix())})" for file in files]
+    return [title, *links] if files else []
+
+
+def _baseline_of(order: list[str], variants: Sequence[Variant], baselines: list[str]) -> dict[str, str]:
+    """For each other method, the last baseline listed before it, or else the first of them."""
+    result, current = {}, next(iter(baselines), None)
+    for method in dict.fromkeys([*order, *(variant.method for variant in variants)]):
+        if method in baselines:
+            current = method
+        elif current is not None:
+            result[method] = current
+    return result
+
+
+def _partner(variant: Variant, shown: Sequence[Variant], baselines: dict[str, str]) -> Variant | None:
     """The baseline's only row, or the one at the same grid point."""
-    rows = [other for other in shown if other.method == baseline]
+    rows = [other for other in shown if other.method == baselines.get(variant.method)]
     return (
         rows[0] if len(rows) == 1 else next((other for other in rows if other.point == variant.point), None)
     )
@@ -125,7 +148,7 @@ def _record(variant: Variant, partner: Variant | None) -> dict[str, Any]:
     record: dict[str, Any] = {"method": variant.method, "grid": variant.point, "seeds": len(variant.results)}
     for key in (*FIGURES, "seconds"):
         record[key], record[f"{key}_std"] = mean_and_deviation(list(variant.by_seed(key).values()))
-    for key in FIGURES if partner and partner is not variant else ():
+    for key in FIGURES if partner else ():
         assert partner is not None
         difference = paired_difference(variant.by_seed(key), partner.by_seed(key))
         record[f"{key}_difference"], record[f"{key}_difference_ci95"] = difference

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from avalanche.benchmarks.utils import make_avalanche_dataset
 from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups
-from avalanche.models import IncrementalClassifier, avalanche_forward
+from avalanche.models import IncrementalClassifier, NCMClassifier, avalanche_forward
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import Tensor, nn
@@ -46,6 +46,12 @@ def _icarl_memory(plugin: Any) -> Any:
     exemplars = TensorDataset(torch.cat(plugin.x_memory).cpu(), labels)
     transform = DefaultTransformGroups((plugin.buffer_transform, None))
     return make_avalanche_dataset(exemplars, transform_groups=transform)
+
+
+def predicts_by_nearest_mean(strategy: Any) -> bool:
+    """Whether evaluation compares features with the exemplars' class means, and does not use the head."""
+    classifier = getattr(strategy.model, "eval_classifier", None)
+    return isinstance(classifier, NCMClassifier) or getattr(strategy, "evaluation", None) == "nearest_mean"
 
 
 def find_forward(strategy: Any, x: Tensor, tasks: Sequence[int]) -> Forward:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from avalanche_subspace.paths.fourier import FourierPath
+from avalanche_subspace.paths.base import Path
 
 
-def cylinder_point(path: FourierPath, at: float, radius: float, *, inside: bool = False) -> Tensor:
+def cylinder_point(path: Path, at: float, radius: float, *, inside: bool = False) -> Tensor:
     """The path's point plus noise orthogonal to it, of norm ``radius`` or, inside, uniformly less."""
     point = path.point(at)
     if radius == 0:
@@ -27,7 +27,7 @@ def positions(low: float, high: float, count: int, *, sampled: bool) -> list[flo
     return torch.linspace(low, high, count, dtype=torch.float64).tolist()
 
 
-def ensemble(path: FourierPath, places: list[float], radius: float) -> Tensor:
+def ensemble(path: Path, places: list[float], radius: float) -> Tensor:
     """The mean of one point inside the cylinder at each place: one set of weights."""
     total = cylinder_point(path, places[0], radius, inside=True)
     for at in places[1:]:

@@ -41,12 +41,14 @@ class Ends:
         self.parameters: dict[str, Tensor] = {name: parameters[name] for name in self.start}
         buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
         self._buffers = {name: (start, buffers[name].clone()) for name, start in changed(buffers).items()}
-        self._model = model
+        self._model, self.place = model, 1.0
+        self.end_norm = flatten(parameters.values()).norm().item()
 
     @torch.no_grad()
     def load(self, weights: Tensor, at: float) -> None:
         """Give the model these weights, and the buffers that belong at λ = ``at``."""
         assign(list(self.parameters.values()), weights)
+        self.place = at
         for name, (start, end) in self._buffers.items():
             torch.lerp(start, end, at, out=self._model.get_buffer(name))
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten
+from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.fourier import FourierPath
@@ -25,44 +27,71 @@ class MemoryBatch:
     is_old: Tensor
 
 
+def straight_line(ends: Ends) -> Path:
+    return BezierPath(flatten(ends.start.values()), flatten(ends.end.values()), bends=0)
+
+
+def make_path(ends: Ends, settings: PathSettings) -> Path:
+    """One of the settings' family, which starts as the straight line."""
+    if settings.family == "fourier":
+        return FourierPath([*ends.start.values()], [*ends.end.values()], frequencies=settings.frequencies)
+    start, end = flatten(ends.start.values()), flatten(ends.end.values())
+    if settings.family in ("chain", "simplex"):
+        return (ChainPath if settings.family == "chain" else SimplexPath)(start, end, settings.switch)
+    return BezierPath(start, end, bends=("line", "bezier", "bezier2").index(settings.family))
+
+
+def total_epochs(path: Path, settings: PathSettings) -> int:
+    return path.stages * settings.epochs if path.coefficients.numel() else 0
+
+
+def _norm(radius: float, ends: Ends, settings: PathSettings) -> float:
+    return radius * ends.end_norm if settings.radius_unit == "relative" else radius
+
+
 def split_cross_entropy(logits: Tensor, batch: MemoryBatch, at: float, settings: PathSettings) -> Tensor:
     losses = F.cross_entropy(logits, batch.labels, reduction="none")
     old, new = ((losses * side).sum() / side.sum().clamp(min=1) for side in (batch.is_old, ~batch.is_old))
     late = {"all": losses.mean(), "new": new, "old+new": old + new}[settings.late_loss]
-    return (abs(at - 0.5) + 0.1) * (old if at < settings.switch_point else late)
+    return (abs(at - 0.5) + 0.1) * (old if at < settings.switch else late)
 
 
 def fit(
-    path: FourierPath, ends: Ends, epoch: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
+    path: Path, ends: Ends, epoch: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
 ) -> Iterator[float]:
     """Train the path, and yield each epoch's mean loss. The model is left somewhere along it."""
-    for index in range(settings.epochs):
-        lr = settings.lr * 0.1 ** sum(index >= milestone for milestone in settings.lr_milestones)
+    for index in range(total_epochs(path, settings)):
+        in_stage = index % settings.epochs
+        lr = settings.lr * 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
         losses = [_step(path, ends, batch, lr, settings) for batch in epoch()]
         loss = sum(losses) / len(losses)
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
+        if in_stage == settings.epochs - 1:
+            path.end_stage()
         yield loss
 
 
-def _step(path: FourierPath, ends: Ends, batch: MemoryBatch, lr: float, settings: PathSettings) -> float:
+def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathSettings) -> float:
     sampled = settings.sampling == "random"
     places = positions(*((0.0, 1.0) if sampled else GRID_RANGE), settings.points, sampled=sampled)
     # One pass for each teacher that this step needs.
     teachers = {}
-    for is_late in {at >= settings.switch_point for at in places} if settings.feature_weight else ():
+    for is_late in {at >= settings.switch for at in places} if settings.feature_weight else ():
         (ends.load_end if is_late else ends.load_start)()
         with torch.no_grad():
             teachers[is_late] = batch.forward()[0]
 
     total, gradient = 0.0, torch.zeros_like(path.coefficients)
+    radius = _norm(settings.radius, ends, settings)
     for at in places:
-        ends.load(cylinder_point(path, at, settings.radius, inside=settings.noise == "inside"), at)
+        path.resample()
+        ends.load(cylinder_point(path, at, radius, inside=settings.noise == "inside"), at)
         with torch.enable_grad():
             features, logits = batch.forward()
             loss = split_cross_entropy(logits, batch, at, settings)
             if teachers:
-                similarity = F.cosine_similarity(features, teachers[at >= settings.switch_point])
+                similarity = F.cosine_similarity(features, teachers[at >= settings.switch])
                 loss = loss + settings.feature_weight * (1 - similarity).mean()
         by_weights = flatten(
             torch.autograd.grad(loss, list(ends.parameters.values()), materialize_grads=True)
@@ -75,10 +104,11 @@ def _step(path: FourierPath, ends: Ends, batch: MemoryBatch, lr: float, settings
     return total / len(places)
 
 
-def load_ensemble(path: FourierPath, ends: Ends, settings: PathSettings) -> None:
+def load_ensemble(path: Path, ends: Ends, settings: PathSettings) -> None:
     """Give the model the average of points around the switch point. None lies beyond an end."""
-    centre = settings.switch_point
+    centre = settings.switch
     reach = min(settings.ensemble_width / 2, centre, 1 - centre)
     sampled = settings.ensemble_sampling == "random"
     places = positions(centre - reach, centre + reach, settings.ensemble_points, sampled=sampled)
-    ends.load(ensemble(path, places, settings.ensemble_radius), sum(places) / len(places))
+    radius = _norm(settings.ensemble_radius, ends, settings)
+    ends.load(ensemble(path, places, radius), sum(places) / len(places))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten
+from avalanche_subspace.paths.base import Path
 
 
-class FourierPath:
+class FourierPath(Path):
     """A curve from ``start`` (v) to ``end`` (w). For each tensor, with ωₙ = (4n + 1)·π/2,
 
         point(λ) = (1 − λ + Σₙ aₙ cos ωₙλ) · v + (λ + Σₙ bₙ sin ωₙλ) · w
@@ -31,22 +32,18 @@ class FourierPath:
         self.coefficients = torch.zeros(2, len(end), frequencies, dtype=torch.float64)
 
     def point(self, at: float) -> Tensor:
-        """The weights at λ = ``at``, as one vector."""
         return self._combine(self._omega.new_tensor([1 - at, at]), self._waves(at))
 
     def tangent(self, at: float) -> Tensor:
-        """The derivative of ``point``."""
         slopes = self._omega * torch.stack([-(self._omega * at).sin(), (self._omega * at).cos()])
         return self._combine(self._omega.new_tensor([-1, 1]), slopes)
 
     def coefficient_gradient(self, at: float, weight_gradient: Tensor) -> Tensor:
-        """Carry a gradient by the weights at ``point(at)`` back to the coefficients."""
         pairs = zip(self._ends.split(self._sizes, dim=1), weight_gradient.split(self._sizes), strict=True)
         inner = torch.stack([ends @ gradient for ends, gradient in pairs], dim=1)
         return inner.to(self.coefficients)[:, :, None] * self._waves(at)[:, None, :]
 
     def step(self, gradient: Tensor, lr: float, weight_decay: float = 0.0) -> None:
-        """A gradient step, projected so that the ends stay where they are."""
         direction = gradient + weight_decay * self.coefficients
         self.coefficients -= lr * (direction - direction.mean(dim=2, keepdim=True))
 

@@ -18,10 +18,22 @@ from avalanche_subspace._state import PlainState
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
 from avalanche_subspace.host.replay import find_memory
 from avalanche_subspace.host.strategy import measuring, publish
-from avalanche_subspace.paths import fitting
+from avalanche_subspace.paths import fitting, selection
+from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends, snapshot
-from avalanche_subspace.paths.fourier import FourierPath
-from avalanche_subspace.paths.settings import RECIPES, HeadStart, LateLoss, Noise, PathSettings, Sampling
+from avalanche_subspace.paths.pictures import Landscape
+from avalanche_subspace.paths.settings import (
+    RECIPES,
+    Family,
+    HeadStart,
+    LateLoss,
+    Noise,
+    PathSettings,
+    RadiusUnit,
+    Sampling,
+    recipe_for,
+)
+from avalanche_subspace.paths.survey import survey
 from avalanche_subspace.plugins.exemplars import Class, Exemplars, classes_of
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 
@@ -35,10 +47,14 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
     Args:
         recipe: where the settings left at None come from: our ``"default"``, the ``"paper"``, or
             its authors' ``"code"``. docs/eopc.md has the values.
+        family: ``"fourier"``, or a path to compare it with: the straight ``"line"``, a polygonal
+            ``"chain"``, a ``"bezier"`` curve, one with two bends (``"bezier2"``), or a ``"simplex"``.
         switch_point: λ*, from 0 (the previous model) to 1 (the new one). The loss changes from old
-            classes to all here, and the points are averaged around it.
+            classes to all here, and the points are averaged around it. ``"auto"`` chooses it
+            for each experience, and keeps the new model unless a point on the path does better.
         head_start: the new classes' head rows at the start of the path: as ``"trained"``, as they
-            were before the experience (``"previous"``), or drawn at random.
+            were before the experience (``"previous"``), the better of those (``"auto"``), or drawn
+            at random.
         head_scale: the scale of the ``"uniform"`` and ``"normal"`` head starts.
         frequencies: the number of Fourier terms.
         epochs: passes over the memory. With 0 the path is the straight line.
@@ -56,22 +72,27 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         ensemble_width: the length of the interval of λ that they come from.
         ensemble_sampling: whether they are ``"random"`` or a ``"grid"``.
         ensemble_radius: the largest norm of the noise added to each.
+        radius_unit: whether both radii are ``"relative"`` to the norm of the weights, or ``"absolute"``.
+        plot_path: whether to log a figure of loss and accuracy along the path and the straight line.
+        plot_plane: whether to log one of the loss on a plane, with the path on it.
         batch_size: by default, the strategy's.
         progress: whether to show a progress bar.
 
     Attributes:
         path: the latest path, or None before the first. ``path.point(at)`` gives the parameters that
             the experience changed, as one vector. It is not kept in checkpoints.
+        landscape: the numbers behind the latest figures, or None. Nor is this.
     """
 
     __module__ = "avalanche_subspace"
-    _SETTINGS = (*_PATH_SETTINGS, "batch_size", "progress")
+    _SETTINGS = (*_PATH_SETTINGS, "plot_path", "plot_plane", "batch_size", "progress")
 
     def __init__(
         self,
         *,
         recipe: Literal["default", "paper", "code"] = "default",
-        switch_point: float | None = None,
+        family: Family = "fourier",
+        switch_point: float | Literal["auto"] | None = None,
         head_start: HeadStart | None = None,
         head_scale: float | None = None,
         frequencies: int | None = None,
@@ -90,6 +111,9 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         ensemble_width: float | None = None,
         ensemble_sampling: Sampling | None = None,
         ensemble_radius: float | None = None,
+        radius_unit: RadiusUnit | None = None,
+        plot_path: bool = False,
+        plot_plane: bool = False,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> None:
@@ -100,11 +124,14 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         check_choice("recipe", recipe, tuple(RECIPES))
         if batch_size is not None:
             check_counts(batch_size=batch_size)
-        for name, value in asdict(replace(RECIPES[recipe], **given)).items():
+        for name, value in asdict(replace(recipe_for(recipe, family), **given)).items():
             setattr(self, name, value)
+        self.plot_path = plot_path
+        self.plot_plane = plot_plane
         self.batch_size = batch_size
         self.progress = progress
-        self.path: FourierPath | None = None
+        self.path: Path | None = None
+        self.landscape: Landscape | None = None
         self._seen: set[Class] = set()
         self._start: dict[str, Tensor] | None = None
 
@@ -129,44 +156,64 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
     def _move_along_path(
         self, strategy: Any, ends: Ends, current: list[Class], settings: PathSettings
     ) -> None:
-        experience = strategy.clock.train_exp_counter
-        trained_norm = flatten(strategy.model.parameters()).norm()
-        try:
-            with measuring(strategy.model):
-                exemplars = Exemplars(
-                    strategy, self._seen, current, self.batch_size or strategy.train_mb_size
-                )
-                before = exemplars.accuracies()
-                if settings.head_start != "previous" and not self._seen.issuperset(current):
-                    rows = exemplars.new_rows(ends.parameters)
-                    if not rows:
-                        warnings.warn(_NO_NEW_ROWS, stacklevel=2)
-                    ends.start_new_rows(rows, settings.head_start, settings.head_scale)
-                path = FourierPath(
-                    list(ends.start.values()), list(ends.end.values()), frequencies=settings.frequencies
-                )
-                epochs = fitting.fit(path, ends, exemplars.shuffled, settings)
-                bar = tqdm(
-                    epochs, "EOPC", settings.epochs, leave=False, unit="epoch", disable=not self.progress
-                )
-                for epoch, loss in enumerate(bar):
-                    bar.set_postfix(loss=loss, refresh=False)
-                    publish(strategy, self, {"EOPC/loss": loss}, (experience - 1) * settings.epochs + epoch)
-        except FloatingPointError as error:
-            raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
-        finally:
-            ends.load_end()
-
-        fitting.load_ensemble(path, ends, settings)
-        self.path = path
         with measuring(strategy.model):
-            after = exemplars.accuracies()
-        moved = torch.dist(flatten(ends.parameters.values()), flatten(ends.end.values())) / trained_norm
-        values = {"EOPC/relative_weight_change": moved.item()}
+            exemplars = Exemplars(strategy, self._seen, current, self.batch_size or strategy.train_mb_size)
+            before = exemplars.accuracies()
+            rows = {}
+            if settings.head_start != "previous" and not self._seen.issuperset(current):
+                rows = exemplars.new_rows(ends.parameters)
+                if not rows:
+                    warnings.warn(_NO_NEW_ROWS, stacklevel=2)
+            try:
+                chosen = selection.choose_start(ends, rows, settings, exemplars.probe_scores)
+                self.path = path = self._fitted(strategy, ends, exemplars, chosen)
+                self._plot(strategy, path, ends, exemplars)
+                stop = chosen.switch
+                if settings.switch_point == "auto":
+                    stop = selection.choose_stop(path, ends, chosen, exemplars.probe_scores)
+                else:
+                    fitting.load_ensemble(path, ends, chosen)
+                after, kept, place = exemplars.accuracies(), flatten(ends.parameters.values()), ends.place
+            finally:
+                ends.load_end()
+        ends.load(kept, place)  # Only now, since measuring puts the buffers back.
+
+        values = {
+            "EOPC/switch_point": stop,
+            "EOPC/relative_weight_change": torch.dist(kept, flatten(ends.end.values())).item()
+            / ends.end_norm,
+        }
+        if settings.head_start == "auto":
+            values["EOPC/head_starts_trained"] = float(chosen.head_start == "trained")
         for side in before:
             values[f"EOPC/memory_accuracy_{side}_before"] = before[side]
             values[f"EOPC/memory_accuracy_{side}_after"] = after[side]
-        publish(strategy, self, values, experience)
+        publish(strategy, self, values, strategy.clock.train_exp_counter)
+
+    def _fitted(self, strategy: Any, ends: Ends, exemplars: Exemplars, settings: PathSettings) -> Path:
+        experience, path = strategy.clock.train_exp_counter, fitting.make_path(ends, settings)
+        epochs, total = (
+            fitting.fit(path, ends, exemplars.shuffled, settings),
+            fitting.total_epochs(path, settings),
+        )
+        try:
+            bar = tqdm(epochs, "EOPC", total, leave=False, unit="epoch", disable=not self.progress)
+            for epoch, loss in enumerate(bar):
+                bar.set_postfix(loss=loss, refresh=False)
+                publish(strategy, self, {"EOPC/loss": loss}, (experience - 1) * total + epoch)
+        except FloatingPointError as error:
+            raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
+        return path
+
+    def _plot(self, strategy: Any, path: Path, ends: Ends, exemplars: Exemplars) -> None:
+        if not (self.plot_path or self.plot_plane):
+            return
+        with private_randomness(0):
+            self.landscape = landscape = survey(path, ends, exemplars.fixed, 21, 11 * self.plot_plane)
+        figures = {"EOPC/path": landscape.curves_figure()} if self.plot_path else {}
+        if self.plot_plane:
+            figures["EOPC/plane"] = landscape.plane_figure()
+        publish(strategy, self, figures, strategy.clock.train_exp_counter)
 
     def _save(self) -> dict[str, Any]:
         return {"seen": [list(label) for label in sorted(self._seen)], "start": self._start}

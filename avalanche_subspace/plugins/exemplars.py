@@ -6,15 +6,21 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
 
+from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.replay import find_forward, find_memory
+from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.paths.fitting import MemoryBatch
 
 # A class is a task label and a class id. With one head for all tasks, the task label is always 0.
 Class = tuple[int, int]
+
+PROBES = 2000
+# The largest share of another sample in a probe.
+MAX_BLEND = 0.4
 
 
 def classes_of(dataset: Any, by_task: bool) -> list[Class]:
@@ -56,6 +62,9 @@ class Exemplars:
         self._drawn = torch.tensor(drawn, dtype=torch.long)
         classes = stored + [current[index] for index in drawn]
         self._tasks = torch.tensor([task for task, _ in classes])
+        _, members, counts = torch.tensor(classes).unique(dim=0, return_inverse=True, return_counts=True)
+        self._balance = len(classes) / len(counts) / counts[members]
+        self._nearest_mean, self._seed = predicts_by_nearest_mean(strategy), int(torch.randint(2**31, ()))
         self._is_old = torch.tensor([label in old_classes for label in stored] + [False] * len(drawn))
         self._old_classes, self._new_classes = old_classes, set(current) - old_classes
 
@@ -71,6 +80,40 @@ class Exemplars:
             x, labels = self._read(indices)
             forward = partial(self._among_seen_classes, x, self._tasks[indices])
             yield MemoryBatch(forward, labels, self._is_old[indices].to(self._device))
+
+    def fixed(self) -> Iterator[MemoryBatch]:
+        """With the same augmentation at every call. Nothing else may draw random numbers meanwhile."""
+        with private_randomness(self._seed):
+            yield from self.shuffled()
+
+    @torch.no_grad()
+    def probe_scores(self) -> Tensor:
+        """Which of a fixed set of probes the live model gets right, weighted so that classes count equally.
+
+        The memory has been trained on, and looks right even where the old classes are being lost.
+        A probe is an exemplar blended with a little of another, which the model has not seen.
+        """
+        means, size, scores = self._class_means() if self._nearest_mean else None, len(self._is_old), []
+        with private_randomness(self._seed):
+            order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
+            for indices in order.split(max(self._batch_size, 64)):
+                indices = indices.sort().values
+                x, labels = self._read(indices)
+                features, logits = self._among_seen_classes(_blended(x), self._tasks[indices])
+                if means is not None:
+                    logits = (features @ means.T).masked_fill(means.isnan().any(dim=1), -torch.inf)
+                scores.append((logits.argmax(dim=1) == labels).cpu() * self._balance[indices])
+        return torch.cat(scores)
+
+    def _class_means(self) -> Tensor:
+        """Of unit length, and NaN for a class without samples."""
+        sums = sum(
+            F.one_hot(batch.labels, self._unseen.shape[1]).T.to(features) @ F.normalize(features)
+            for batch in self.fixed()
+            for features in batch.forward()[:1]
+        )
+        assert isinstance(sums, Tensor)
+        return sums / sums.norm(dim=1, keepdim=True)
 
     @torch.no_grad()
     def accuracies(self) -> dict[str, float]:
@@ -126,3 +169,11 @@ class Exemplars:
             torch.cat([part.to(self._device) for part in column]) for column in zip(*parts, strict=True)
         )
         return x, labels
+
+
+def _blended(x: Tensor) -> Tensor:
+    others = x[torch.randperm(len(x))]
+    shares = MAX_BLEND * torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
+    if x.is_floating_point():
+        return x.lerp(others, shares.to(x.dtype))
+    return torch.where(torch.rand(x.shape, device=x.device) < shares, others, x)  # Tokens have no in-between.

@@ -44,7 +44,9 @@ class GPMPlugin(FilteringPlugin):
     ) -> None:
         super().__init__(samples, parameters, freeze_statistics)
         self.threshold = list(threshold) if isinstance(threshold, Sequence) else [threshold]
-        for share in self.threshold or [None]:
+        if not self.threshold:
+            raise ValueError("threshold must have at least one value")
+        for share in self.threshold:
             check_range(0, 1, threshold=share)
 
     def _check(self, strategy: Any) -> None:

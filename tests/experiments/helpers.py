@@ -22,7 +22,7 @@ REPLAY = {"type": "Replay", "mem_size": 40}
 OURS = [
     {"type": "SubspaceProjectionPlugin", "subspace": "bulk", "k": 2},
     {"type": "HessianSpectrumPlugin", "k": 2, "every": 20},
-    {"type": "EOPCPlugin", "epochs": 2, "radius": 0.1},
+    {"type": "EOPCPlugin", "epochs": 2, "radius": 0.1, "switch_point": 0.75},
 ]
 
 

@@ -51,6 +51,20 @@ def test_means_deviations_and_paired_intervals(tmp_path):
     assert (tmp_path / "figures" / "experience_accuracy.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_method_is_paired_with_the_baseline_listed_before_it(tmp_path):
+    accuracies = {"first": 0.3, "a": 0.1, "a_plus": 0.2, "b": 0.5, "b_plus": 0.9}
+    for method, accuracy in accuracies.items():
+        store(tmp_path, method, 0, accuracy)
+    about = {"format_version": 1, "methods": list(accuracies), "baseline": ["a", "b"]}
+    (tmp_path / "comparison.json").write_text(json.dumps(about))
+    assert main(["report", str(tmp_path)]) == 0
+    differences = {
+        name: float(d) for name, row in rows(tmp_path).items() if (d := row["average_accuracy_difference"])
+    }
+    assert differences == pytest.approx({"first": 0.2, "a_plus": 0.1, "b_plus": 0.4})
+    assert "## Paired differences from b" in (tmp_path / "report.md").read_text()
+
+
 def test_a_grid_is_ranked_on_validation_and_not_on_test(tmp_path):
     for seed in (0, 1):
         store(tmp_path, "a", seed, 0.987, grid={"lr": 1}, validation=0.4)

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -209,3 +211,11 @@ def test_help_and_list_import_nothing_heavy():
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "quickstart" in printed
     assert not {"torch", "avalanche", "matplotlib", "numpy"} & set(printed.split())
+
+
+def test_protection_and_path_pictures_reach_the_report(tmp_path):
+    plugins = ["SubspaceProtectionPlugin", {"type": "EOPCPlugin", "epochs": 1, "plot_path": True}]
+    assert run(tmp_path, methods={"a (b)": {"strategy": REPLAY, "plugins": plugins}}) == 0
+    links = re.findall(r"!\[.*\]\((.+)\)", (tmp_path / "out" / "report.md").read_text())
+    assert {"figures/free_share.png", "a%20%28b%29/seed-0/eopc-002-path.png"} < set(links)
+    assert all((tmp_path / "out" / unquote(link)).read_bytes().startswith(b"\x89PNG") for link in links)

@@ -12,7 +12,7 @@ from tests.experiments.helpers import USER, curves, outcome, result, run, write_
 PLUGINS = [
     {"type": "SubspaceProjectionPlugin", "subspace": "bulk", "k": 1, "samples": 4},
     {"type": "HessianSpectrumPlugin", "k": 1, "every": 3, "samples": 4, "tolerance": 0.5},
-    {"type": "EOPCPlugin", "epochs": 1},
+    {"type": "EOPCPlugin", "epochs": 1, "switch_point": 0.75, "head_start": "trained"},
 ]
 
 

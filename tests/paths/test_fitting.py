@@ -36,7 +36,7 @@ class Pair:
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_fitted_path_has_the_logits_of_its_end_models(recipe):
     pair = Pair()
-    pair.fit(replace(RECIPES[recipe], epochs=3))
+    pair.fit(replace(RECIPES[recipe], switch_point=0.75, epochs=3))
     assert pair.path.coefficients.abs().max() > 1e-4
     for at, expected in ((0.0, pair.start), (1.0, pair.end)):
         pair.ends.load(pair.path.point(at), at)
@@ -69,7 +69,7 @@ def test_one_step_equals_the_specification_written_out():
 
 
 def test_fitting_lowers_the_loss_and_a_milestone_shortens_the_steps():
-    settings = PathSettings(epochs=8, sampling="grid", points=10, lr=0.02)
+    settings = PathSettings(switch_point=0.75, epochs=8, sampling="grid", points=10, lr=0.02)
     losses = Pair().fit(settings)
     assert losses == sorted(losses, reverse=True)
     torch.manual_seed(0)

@@ -17,7 +17,7 @@ from tests.helpers import SIZE, network, seed_everything, split_blobs, strategy_
 
 def make(kind, model=None, **options):
     plugins = [SubspaceProjectionPlugin("bulk", k=2), HessianSpectrumPlugin(k=2, density=True)]
-    plugins += [EOPCPlugin(epochs=2, radius=0.1, progress=False)] * (kind is not AGEM)
+    plugins += [EOPCPlugin(switch_point=0.75, epochs=2, radius=0.1, progress=False)] * (kind is not AGEM)
     evaluator = EvaluationPlugin(MaxForgetting(), AverageIncrementalAccuracy())
     model = model or network()
     return strategy_for(

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._flat import assign
 from avalanche_subspace.host.replay import find_forward
+from avalanche_subspace.host.strategy import measuring
 from avalanche_subspace.models import MultiHeadMLP
 from avalanche_subspace.plugins.exemplars import Exemplars, classes_of
 from tests.helpers import (
@@ -30,14 +31,19 @@ from tests.helpers import (
 
 
 def eopc(**options):
-    return EOPCPlugin(**{"epochs": 2, "progress": False} | options)
+    return EOPCPlugin(
+        **{"epochs": 2, "progress": False, "switch_point": 0.75, "head_start": "trained"} | options
+    )
 
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
 @pytest.mark.parametrize("recipe", ["default", "paper", "code"])
 def test_avalanches_replay_strategies_work_as_they_are(kind, recipe, device):
     trained = []
-    plugins = [Hooks(after_training_exp=lambda s: trained.append(weights(s.model))), eopc(recipe=recipe)]
+    plugins = [
+        Hooks(after_training_exp=lambda s: trained.append(weights(s.model))),
+        eopc(recipe=recipe, head_start=None),
+    ]
     strategy = strategy_for(
         network("fixed", nn.BatchNorm1d(8)), plugins, kind, device=device, train_mb_size=8
     )
@@ -111,7 +117,7 @@ def test_without_fitting_the_result_is_a_point_on_the_line():
 
 def test_it_draws_nothing_from_the_global_generators_and_keeps_modes_and_frozen_layers():
     outcomes = []
-    for plugins in ([], [eopc(recipe="paper")]):
+    for plugins in ([], [eopc(recipe="paper", switch_point="auto", head_start="auto", plot_path=True)]):
         seed_everything()
         model = network("fixed", nn.Linear(8, 8), nn.Dropout(0.2))
         model[1].requires_grad_(False)
@@ -206,6 +212,84 @@ def test_a_failed_fit_leaves_the_trained_weights():
     with pytest.raises(FloatingPointError, match=r"path loss is not finite.*after experience 1"):
         strategy.train(split_blobs().train_stream)
     assert torch.equal(weights(strategy.model), trained[-1])
+
+
+@pytest.mark.parametrize("family", ["line", "chain", "bezier", "bezier2", "simplex"])
+def test_every_family_serves(family):
+    plugin = eopc(family=family, switch_point="auto", radius=0.01)
+    strategy = strategy_for(network("growing"), [plugin], Replay)
+    strategy.train(split_blobs().train_stream[:2])
+    losses = strategy.evaluator.get_all_metrics().get("EOPC/loss", [[]])[0]
+    assert len(losses) == {"line": 0, "simplex": 4}.get(family, 2)
+
+
+def test_a_relative_radius_is_a_share_of_the_weights_norm():
+    outcomes, norms = [], []
+    for unit in ("relative", "absolute"):
+        seed_everything()
+        radius = 0.05 * norms[-1] if norms else 0.05
+        keep = Hooks(after_training_exp=lambda s: norms.append(weights(s.model).norm().item()))
+        strategy = strategy_for(
+            network(), [keep, eopc(radius=radius, ensemble_radius=radius, radius_unit=unit)], Replay
+        )
+        strategy.train(split_blobs().train_stream[:2])
+        outcomes.append(weights(strategy.model))
+    torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_by_default_it_goes_back_for_lost_classes_and_otherwise_stands_aside(biased, device):
+    class Own(Naive):
+        def replay_memory(self):
+            return benchmark.train_stream[0].dataset
+
+    def favour_the_new_classes(strategy):
+        strategy.model[-1].bias.data[2:4] += 6 * biased * strategy.clock.train_exp_counter
+
+    benchmark, accuracies, outcomes = split_blobs(), [], []
+    for plugins in ([], [EOPCPlugin(epochs=2)]):
+        seed_everything()
+        plugins = [Hooks(after_training_exp=favour_the_new_classes), *plugins]
+        strategy = strategy_for(network(), plugins, Own, train_epochs=10, device=device)
+        strategy.train(benchmark.train_stream[:2])
+        metrics = strategy.eval(benchmark.test_stream[:2])
+        accuracies.append(metrics["Top1_Acc_Stream/eval_phase/test_stream/Task000"])
+        outcomes.append(weights(strategy.model))
+    assert (logged(strategy, "EOPC/switch_point")[1] < 1) == biased != torch.equal(*outcomes)
+    assert accuracies[1] >= accuracies[0] + 0.2 * biased
+
+
+@pytest.mark.parametrize("kind", [Replay, ICaRL])
+def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
+    scores, model = [], network()
+
+    def probe(strategy):
+        if strategy.clock.train_exp_counter == 1:
+            with measuring(strategy.model):
+                exemplars = Exemplars(
+                    strategy, {(0, 0), (0, 1)}, classes_of(strategy.experience.dataset, False), 99
+                )
+                scores.extend([exemplars.probe_scores(), exemplars.probe_scores()])
+                model[-1].bias.data[0] = 1e3
+                scores.append(exemplars.probe_scores())
+
+    strategy_for(model, [Hooks(after_training_exp=probe)], kind).train(split_blobs().train_stream[:2])
+    assert torch.equal(scores[0], scores[1])
+    assert abs(scores[2].mean() - (scores[0].mean() if kind is ICaRL else 0.25)) < 0.01
+
+
+def test_figures_do_not_change_the_result():
+    outcomes = []
+    for plotted in (False, True):
+        seed_everything()
+        plugin = eopc(family="line", ensemble_radius=0.1, plot_path=plotted, plot_plane=plotted)
+        strategy = strategy_for(network("fixed", nn.BatchNorm1d(8)), [plugin], Replay)
+        strategy.train(split_blobs().train_stream[:2])
+        outcomes.append([tensor.tolist() for tensor in strategy.model.state_dict().values()])
+    assert outcomes[0] == outcomes[1]
+    assert list(logged(strategy, "EOPC/plane")) == list(logged(strategy, "EOPC/path")) == [1]
+    at_end = plugin.landscape.curves["path", "new", "accuracy"][-1]
+    assert at_end == logged(strategy, "EOPC/memory_accuracy_new_before")[1]
 
 
 def test_progress_is_shown(capsys):

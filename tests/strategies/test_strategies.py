@@ -19,7 +19,9 @@ ACCURACY = "Top1_Acc_Stream/eval_phase/test_stream/Task000"
 
 
 def eopc(**options):
-    return EOPCPlugin(**{"epochs": 1, "progress": False} | options)
+    return EOPCPlugin(
+        **{"epochs": 1, "progress": False, "switch_point": 0.75, "head_start": "trained"} | options
+    )
 
 
 @every_strategy

@@ -1,0 +1,37 @@
+"""What every family of paths offers."""
+
+from torch import Tensor
+
+
+class Path:
+    """A curve in weight space from one model (λ = 0) to another (λ = 1).
+
+    Attributes:
+        coefficients: all that is learned.
+        stages: how many times the fit goes through its epochs.
+    """
+
+    coefficients: Tensor
+    stages = 1
+
+    def point(self, at: float) -> Tensor:
+        """The weights at λ = ``at``, as one vector."""
+        raise NotImplementedError
+
+    def tangent(self, at: float) -> Tensor:
+        """The derivative of ``point``."""
+        raise NotImplementedError
+
+    def coefficient_gradient(self, at: float, weight_gradient: Tensor) -> Tensor:
+        """Carry a gradient by the weights at ``point(at)`` back to the coefficients."""
+        raise NotImplementedError
+
+    def step(self, gradient: Tensor, lr: float, weight_decay: float = 0.0) -> None:
+        """A gradient step that leaves the ends where they are."""
+        raise NotImplementedError
+
+    def resample(self) -> None:
+        """Before each pass of the fit, for a family that trains a random member of a set of curves."""
+
+    def end_stage(self) -> None:
+        pass
