@@ -64,6 +64,7 @@ def _run(*arguments: str) -> float:
 def jobs() -> dict[str, Any]:
     """The whole command, start-up and report included."""
     arguments = ["split_mnist_eopc", "training.train_epochs=10", "--seeds", "0", "1", "2", "3"]
+    arguments += ["--methods", "replay", "replay_eopc"]
     one, two = (_run(*arguments, "--jobs", count) for count in "12")
     return {"arguments": " ".join(arguments), "one_job": one, "two_jobs": two, "ratio": one / two}
 
