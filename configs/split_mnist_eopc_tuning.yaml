@@ -1,5 +1,5 @@
 description: The search for each strategy's learning rate in split_mnist_eopc, on a tenth of the training data.
-cost: about 2 core-minutes; downloads MNIST
+cost: about a core-minute; downloads MNIST
 
 benchmark: {type: SplitMNIST, n_experiences: 5, fixed_class_order: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}
 model: {type: MLP, width: 100}
@@ -22,4 +22,4 @@ methods:
     grid: *rates
   icarl:
     strategy: {type: ICaRL, memory_size: 200}
-    grid: {optimizer.lr: [0.1, 0.3, 1.0, 3.0]}
+    grid: {optimizer.lr: [0.03, 0.1, 0.3, 1.0]}
