@@ -61,7 +61,7 @@ def _try_strategy(settings: dict[str, Any], streams: Streams, on_this_machine: b
     strategy = build_strategy(settings, device, BaseLogger())
     with blaming("plugins"):
         for plugin in list(strategy.plugins):
-            if isinstance(plugin, PlainState) and isinstance(plugin, SupervisedPlugin):
+            if isinstance(plugin, SupervisedPlugin) and issubclass(type(plugin), PlainState):
                 try:
                     plugin.before_training(strategy)
                 except MemoryError:

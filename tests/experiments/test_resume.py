@@ -5,6 +5,7 @@ import signal
 import subprocess
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,7 +96,11 @@ def test_kills_at_random_moments(tmp_path, unbroken, unbroken_folder, seed):
 def test_the_command_itself_is_stopped(tmp_path, unbroken, number, status):
     config = write_config(tmp_path, **settings(tmp_path))
     command = [*COMMAND, "run", str(config), "--output", str(tmp_path / "out")]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+    # A shell's background jobs inherit an ignored SIGINT, which a command in a terminal does not have.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed
+    ) as process:
         wait_for((tmp_path / RUN / "checkpoint.pt").exists)
         time.sleep(random.Random(number).uniform(0, 0.1))
         # Ctrl-C reaches the whole group. A kill reaches the parent alone, and its workers must follow.
