@@ -19,6 +19,7 @@ model:
 optimizer:
   type: SGD
   lr: 0.1
+scheduler: {}
 criterion:
   type: CrossEntropyLoss
 training:
