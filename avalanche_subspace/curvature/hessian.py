@@ -188,11 +188,13 @@ class HessianSampler:
 
     def _hessian(self, batch: Batch, product_dtype: torch.dtype | None) -> Hessian:
         parameters = list(self.parameters.values())
-        budget = CHUNK_BYTES["cpu" if parameters[0].is_cpu else "accelerator"]
+        weight_bytes = sum(parameter.nbytes for parameter in parameters)
+        # Each chunk goes over all the weights several times, which small chunks would not repay.
+        budget = max(CHUNK_BYTES["cpu" if parameters[0].is_cpu else "accelerator"], 4 * weight_bytes)
         count = len(batch[0])
         chunks = -(-count // max(budget // self._bytes_per_sample, MIN_CHUNK))
         # Every chunk's graph holds a gradient too.
-        graph_bytes = count * self._bytes_per_sample + chunks * sum(p.nbytes for p in parameters)
+        graph_bytes = count * self._bytes_per_sample + chunks * weight_bytes
         return Hessian(
             self._loss,
             parameters,
