@@ -1,5 +1,5 @@
 description: The subspace study's Split CIFAR-100 protocol, with plain, bulk and dominant SGD beside joint training.
-cost: about a core-hour a seed; downloads CIFAR-100
+cost: up to two core-hours a seed; downloads CIFAR-100
 notes: |
   The full protocol of Asadli et al., "Does Catastrophic Forgetting Happen in Tiny Subspaces?". They publish, as
   accuracy / forgetting from one run each: joint 46.60 / 0, SGD 23.94 / 1.29, bulk 24.15 / 1.53, dominant
