@@ -1,6 +1,7 @@
 """The report's figures."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.results import Variant
 
 MAX_LINES = 20
 MAX_PANELS = 20
+TITLE_WIDTH = 55
 _STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 
 Drawn = tuple[str, str, Figure]
@@ -56,6 +58,8 @@ def _legend(figure: Figure) -> Figure:
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     columns = max(int(12 * figure.get_figwidth()) // (max(map(len, entries)) + 7), 1)
+    # Further rows of the legend must not take the panels' room.
+    figure.set_figheight(figure.get_figheight() + 0.2 * ((len(entries) - 1) // columns))
     figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 
@@ -158,9 +162,12 @@ def _eigenvalues(logs: dict[str, Any]) -> Figure:
         for part, color in (("top", "C0"), ("next", "C1")):
             for curve in _curves(log, f"Hessian_eigenvalues_{part}").values():
                 axes.plot(curve["steps"], curve["values"], color=color, linewidth=0.7, label=f"{part} k")
-        axes.set(title=label, yscale="log")
+        axes.set(title=textwrap.fill(label, TITLE_WIDTH), yscale="log")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
+    low, high = panels[0].get_ylim()
+    if high < 100 * low:  # Powers of ten alone may leave a single label.
+        panels[0].yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=10))
     return _legend(figure)
 
 
@@ -177,5 +184,5 @@ def _overlaps(logs: dict[str, Any]) -> Figure:
                 label=f"experience {index}",
                 **_line_style(index),
             )
-        axes.set(title=f"{label}: {part} k", ylim=(0, 1.03))
+        axes.set(title=textwrap.fill(f"{label}: {part} k", TITLE_WIDTH), ylim=(0, 1.03))
     return _legend(figure)
