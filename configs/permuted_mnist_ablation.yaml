@@ -1,5 +1,5 @@
 description: Bulk SGD on Permuted MNIST, varying one of width, batch size and learning rate at a time.
-cost: about 12 core-minutes; downloads MNIST
+cost: about 20 core-minutes; downloads MNIST
 notes: |
   **Shortened:** one seed and the first three of `permuted_mnist`'s ten tasks. Width 100 is that protocol's setting.
   Larger batches get more epochs, for the same number of steps.
