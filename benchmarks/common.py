@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
 from avalanche_subspace.experiments.provenance import provenance
@@ -20,7 +21,12 @@ def seconds(function: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def run_studies(script: str, studies: Mapping[str, Callable[[], Any]], description: str | None) -> None:
+def run_studies(
+    script: str,
+    studies: Mapping[str, Callable[[], Any]],
+    description: str | None,
+    figures: Mapping[str, Callable[[Any], Figure]] | None = None,
+) -> None:
     """Run those named on the command line, and store each with the code and machine that gave it."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("studies", nargs="+", choices=list(studies))
@@ -32,6 +38,9 @@ def run_studies(script: str, studies: Mapping[str, Callable[[], Any]], descripti
     for name in arguments.studies:
         torch.manual_seed(0)
         with threadpool_limits(1), without_deprecation_notices():
-            text = json.dumps(origin | {"results": studies[name]()}, indent=1)
+            results = studies[name]()
+        text = json.dumps(origin | {"results": results}, indent=1)
         print(text, flush=True)
         (arguments.output / f"{script}_{name}.json").write_text(text + "\n")
+        if figures and name in figures:
+            figures[name](results).savefig(arguments.output / f"{script}_{name}.png", dpi=110)

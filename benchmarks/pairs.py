@@ -1,0 +1,146 @@
+"""Successive models of one training run, for studies of what lies between them."""
+
+import copy
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.logging import BaseLogger
+from torch import Tensor
+
+from avalanche_subspace import EOPCPlugin
+from avalanche_subspace._isolation import frozen
+from avalanche_subspace.experiments import checkpoint
+from avalanche_subspace.experiments.assembly import build_strategy, checked_settings
+from avalanche_subspace.experiments.catalog import find_config
+from avalanche_subspace.experiments.config import load_config
+from avalanche_subspace.experiments.streams import Streams, build_streams
+from avalanche_subspace.host.batches import read_batch, whole_batch_loading
+from avalanche_subspace.paths.base import Path as WeightPath
+from avalanche_subspace.paths.ends import Ends, snapshot
+
+CPU = torch.device("cpu")
+VALIDATION = 0.1
+PLACES = [step / 10 for step in range(11)]
+
+
+def settings(config: str, method: str, *overrides: str) -> dict[str, Any]:
+    return checked_settings(load_config(find_config(config), overrides).settings(method), method)
+
+
+def samples(experiences: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """All their inputs, without augmentation, and labels."""
+    parts = [read_batch(e.dataset.eval(), torch.arange(len(e.dataset)))[:2] for e in experiences]
+    x, y = map(torch.cat, zip(*parts, strict=True))
+    return x, y
+
+
+@dataclass
+class Pair:
+    """``strategy`` has just trained on experience ``index``, from the weights ``earlier``."""
+
+    strategy: Any
+    earlier: dict[str, Tensor]
+    streams: Streams
+    index: int
+
+    @cached_property
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        return samples(self.streams.validation[: self.index + 1])
+
+    @cached_property
+    def old_classes(self) -> list[int]:
+        return sorted({c for e in self.streams.train[: self.index] for c in e.classes_in_this_experience})
+
+    @torch.no_grad()
+    def accuracy(self) -> dict[str, float]:
+        """Of the live model, on the held-out training samples of the classes seen."""
+        x, y = self.held_out
+        with frozen(self.strategy.model):
+            hits = torch.cat([self.strategy.model(part).argmax(dim=1) for part in x.split(256)]) == y
+        old = torch.isin(y, torch.tensor(self.old_classes))
+        groups = {"all": hits, "old": hits[old], "new": hits[~old]}
+        return {name: group.float().mean().item() for name, group in groups.items()}
+
+    @contextmanager
+    def after(self, plugin: EOPCPlugin) -> Iterator[None]:
+        """Within it, the model has the weights that ``plugin`` would have left."""
+        strategy, weights = self.strategy, copy.deepcopy(self.strategy.model.state_dict())
+        plugin._load({"seen": [(0, label) for label in self.old_classes], "start": self.earlier})
+        strategy.experience = self.streams.train[self.index]
+        strategy.clock.train_exp_counter = self.index
+        try:
+            plugin.after_training_exp(strategy)
+            yield
+        finally:
+            strategy.model.load_state_dict(weights)
+            strategy.experience, strategy.clock.train_exp_counter = None, self.index + 1
+
+    def outcome(self, **options: Any) -> dict[str, float]:
+        """What EOPC with these settings gives, costs and learns."""
+        plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
+        with self.after(plugin):
+            cost = {"seconds": time.perf_counter() - started, "learned": plugin.path.coefficients.numel()}
+            return self.accuracy() | cost
+
+    def along(self, path: WeightPath) -> dict[str, list[float]]:
+        """The accuracies at ``PLACES``."""
+        ends, rows = Ends(self.strategy.model, self.earlier), []
+        for at in PLACES:
+            ends.load(path.point(at), at)
+            rows.append(self.accuracy())
+        ends.load_end()
+        return {group: [row[group] for row in rows] for group in rows[0]}
+
+
+class _Start(SupervisedPlugin):
+    """Sees the model once its head has grown."""
+
+    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.weights = snapshot(strategy.model)
+
+
+def pairs(method: dict[str, Any], count: int, folder: Path | None = None) -> Iterator[Pair]:
+    """The first ``count`` pairs of seed 0. Those in ``folder`` are reused, and new ones are put there."""
+    streams, logger = build_streams(method["benchmark"], VALIDATION), BaseLogger()
+    torch.manual_seed(0)
+    strategy, start = build_strategy(method, CPU, logger), _Start()
+    for index, experience in enumerate(streams.train[: count + 1]):
+        if folder and (folder / f"{index}-end.pt").exists():
+            strategy, _ = checkpoint.load(folder / f"{index}-end.pt", streams, logger, CPU)
+            start.weights = torch.load(folder / f"{index}-start.pt")
+        else:
+            strategy.plugins.insert(0, start)
+            with whole_batch_loading():
+                strategy.train(experience)
+            strategy.plugins.remove(start)
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                torch.save(start.weights, folder / f"{index}-start.pt")
+                checkpoint.save(folder / f"{index}-end.pt", strategy, checkpoint.Progress(), streams, logger)
+        if index:
+            # What a study draws must not change the next pair.
+            with torch.random.fork_rng():
+                yield Pair(strategy, start.weights, streams, index)
+
+
+def podnet_pairs(count: int) -> Iterator[Pair]:
+    return pairs(settings("cifar100_podnet_cpu", "podnet"), count, Path("runs/pairs"))
+
+
+def compare(source: Iterator[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Each variant of EOPC on each pair, beside the strategy's own model."""
+    rows: dict[str, list[dict[str, float]]] = {name: [] for name in ("no EOPC", *variants)}
+    for pair in source:
+        rows["no EOPC"].append(pair.accuracy())
+        for name, options in variants.items():
+            rows[name].append(pair.outcome(**options))
+    means = {name: {key: fmean(row[key] for row in rows[name]) for key in rows[name][0]} for name in rows}
+    return {"variants": variants, "means": means, "pairs": rows}

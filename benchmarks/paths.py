@@ -1,0 +1,73 @@
+"""EOPC's settings, the other path families and the paper's ablations, on saved PODNet pairs.
+
+python benchmarks/paths.py [tuning] [families] [radius] [ridge] [--output DIR]
+
+The network and protocol are those of cifar100_podnet_cpu, with seed 0. A tenth of the training data is
+held out, and accuracy is measured on it. The first call trains the pairs, in runs/pairs.
+"""
+
+from typing import Any, get_args
+
+from common import run_studies
+from matplotlib.figure import Figure
+from pairs import PLACES, compare, podnet_pairs
+
+from avalanche_subspace import EOPCPlugin
+from avalanche_subspace.paths.settings import Family
+
+FIXED = {"switch_point": 0.6, "head_start": "trained"}
+HEAD_STARTS = ("previous", "kaiming", "xavier", "uniform", "normal", "trained")
+
+
+def tuning() -> dict[str, Any]:
+    variants = {"default": {}, "line": {"family": "line"}}
+    variants |= {f"switch_point {at}": FIXED | {"switch_point": at} for at in (0.45, 0.6, 0.75)}
+    variants |= {f"lr {lr}": FIXED | {"lr": lr} for lr in (0.003, 0.03)}
+    return compare(podnet_pairs(3), variants)
+
+
+def families() -> dict[str, Any]:
+    """With the same start, stop and schedule."""
+    return compare(podnet_pairs(3), {family: FIXED | {"family": family} for family in get_args(Family)})
+
+
+def radius() -> dict[str, Any]:
+    """Flattening is noise during the fit. Ensembling is the average of noisy points after it."""
+    single = FIXED | {"ensemble_points": 1, "ensemble_width": 0}
+    variants = {"neither": single}
+    for norm in (2, 4, 6):
+        variants[f"flattening {norm}"] = single | {"radius": norm}
+        variants[f"ensembling {norm}"] = FIXED | {"ensemble_radius": norm}
+        variants[f"both {norm}"] = FIXED | {"radius": norm, "ensemble_radius": norm}
+    return compare(podnet_pairs(2), variants)
+
+
+def ridge() -> list[dict[str, Any]]:
+    """Accuracy along the straight line for each start of the new head. PODNet's previous is imprinted."""
+    rows: list[dict[str, Any]] = []
+    for pair in podnet_pairs(2):
+        rows.append({})
+        for head in HEAD_STARTS:
+            plugin = EOPCPlugin(family="line", head_start=head, switch_point=1, progress=False)
+            with pair.after(plugin):
+                rows[-1][head] = pair.along(plugin.path)
+    return rows
+
+
+def ridge_figure(rows: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(10, 3 * len(rows)), layout="constrained")
+    grid = figure.subplots(len(rows), 3, sharex=True, sharey=True, squeeze=False)
+    for index, (panels, curves) in enumerate(zip(grid, rows, strict=True)):
+        for axes, group in zip(panels, ("old", "new", "all"), strict=True):
+            for head in HEAD_STARTS:
+                axes.plot(PLACES, [100 * value for value in curves[head][group]], label=head)
+            axes.set(title=f"experience {index} to {index + 1}, {group} classes", xlabel="λ")
+            axes.label_outer()
+        panels[0].set(ylabel="held-out accuracy (%)")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    studies = {f.__name__: f for f in (tuning, families, radius, ridge)}
+    run_studies("paths", studies, __doc__, {"ridge": ridge_figure})
