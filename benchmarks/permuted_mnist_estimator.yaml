@@ -1,8 +1,8 @@
 description: Permuted MNIST with the study's own estimator of the basis in place of the tracker.
-cost: about 3 core-hours; downloads MNIST
+cost: about a core-hour; downloads MNIST
 notes: |
   The full protocol of `permuted_mnist`, with the solver in `benchmarks/study_estimator.py`: ARPACK at every step,
-  with 32 new samples for each product. The study draws them from 2,000 of the task's samples, and this from all.
+  with another 32 of the task's 2,000 Hessian samples for each product.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
 model: {type: MLP, width: 100}
