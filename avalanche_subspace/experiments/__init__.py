@@ -1,1 +1,6 @@
 """The command line: configs, runs, sweeps and reports. Its modules are not public."""
+
+import warnings
+
+# Importing Avalanche raises this in every worker, though only its GEM needs a solver.
+warnings.filterwarnings("ignore", "no QP solver found")
