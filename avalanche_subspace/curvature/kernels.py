@@ -162,6 +162,10 @@ class SecondOrderKernels(TorchFunctionMode):
     ) -> Tensor | None:
         if isinstance(padding, str) or input.ndim != 4:
             return None
+        if weight.shape[2:] == (1, 1) and not any(_two(padding)):
+            # On few channels, torch's strided channels-last 1×1 kernel for AVX2 corrupts memory.
+            rows, columns = _two(stride)
+            input, stride = input[:, :, ::rows, ::columns], 1
         layer = _Convolution(_two(stride), _two(padding), _two(dilation), groups)
         x = input.contiguous(memory_format=torch.channels_last)
         return _Layer.apply(x, weight, bias, layer, self._dtype or weight.dtype)

@@ -23,15 +23,14 @@ class PODBlock(nn.Module):
         self.residual = nn.Sequential(
             *_layer(inputs, width, 3, stride), nn.ReLU(True), *_layer(width, width, 3)
         )
-        self.shortcut = (
-            nn.Sequential(*_layer(inputs, width, 1, stride)) if projection and stride > 1 else None
-        )
+        self.shortcut = nn.Sequential(*_layer(inputs, width, 1)) if projection and stride > 1 else None
         self.relu = relu
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.residual(x)
         if self.shortcut is not None:
-            x = self.shortcut(x)
+            # On few channels, torch's strided 1×1 kernel for AVX2 corrupts memory. A checkpoint may hold one.
+            x = self.shortcut(x[:, :, ::2, ::2] if self.shortcut[0].stride == (1, 1) else x)
         elif y.shape[1] > x.shape[1]:
             x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, y.shape[1] - x.shape[1]))
         return F.relu(y + x, inplace=True) if self.relu else y + x

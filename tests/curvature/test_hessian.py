@@ -34,6 +34,9 @@ MODELS = {
         nn.Tanh(),
         nn.Conv2d(4, 1, 3, padding="same"),
     ),
+    "pointwise": lambda: convolutional(
+        nn.Conv2d(2, 4, 1, stride=(2, 1)), nn.Tanh(), nn.Conv2d(4, 2, 1, stride=2, padding=1)
+    ),
     "reflected": lambda: convolutional(nn.Conv2d(2, 1, 3, padding=1, padding_mode="reflect"), nn.GELU()),
     "residual": Residual,
 }

@@ -84,6 +84,7 @@ def test_the_imagenet_configs_on_a_tiny_folder(tmp_path, name, method):
         *(f"training.{s}" for s in ("train_epochs=1", "finetune_epochs=1", "num_workers=0")),
         f"methods.{method}.plugins.0.epochs=1",
         "model.width=4",
+        "threads=1",
         "grid={benchmark.steps: 2}",
     ]
     assert main(["run", name, *tiny, "--output", str(tmp_path / "out"), "--methods", method]) == 0

@@ -6,7 +6,7 @@ import torch
 from timm.models.cait import ClassAttn
 
 from avalanche_subspace.models import DyToxTransformer, PODResNet
-from avalanche_subspace.models.podnet import local_similarity
+from avalanche_subspace.models.podnet import PODBlock, local_similarity
 from tests.strategies.helpers import small_transformer
 
 
@@ -33,6 +33,13 @@ def test_the_imagenet_backbone_is_resnet18_with_a_small_stem():
     maps = model(torch.randn(2, 3, 32, 32), details=True).maps
     assert [m.shape[1:3] for m in maps] == [(64, 16), (128, 8), (256, 4), (512, 2)]
     assert all(m.min() < 0 for m in maps)
+
+
+def test_a_projection_shortcut_equals_one_with_the_stride_in_its_convolution():
+    block, x = PODBlock(16, 32, projection=True).eval(), torch.randn(2, 16, 7, 7)
+    subsampled = block(x)
+    block.shortcut[0].stride = (2, 2)
+    torch.testing.assert_close(block(x), subsampled)
 
 
 def test_local_similarity_by_hand():
