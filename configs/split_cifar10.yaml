@@ -1,5 +1,5 @@
 description: The subspace study's Split CIFAR-10 protocol, with plain, bulk and dominant SGD beside joint training.
-cost: about 40 core-minutes a seed; downloads CIFAR-10
+cost: about 50 core-minutes a seed; downloads CIFAR-10
 notes: |
   The full protocol of Asadli et al., "Does Catastrophic Forgetting Happen in Tiny Subspaces?". They publish, as
   accuracy / forgetting from one run each: joint 79.47 / 0, SGD 76.20 / 0.60, bulk 76.23 / 0.48, dominant
