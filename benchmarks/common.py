@@ -31,13 +31,14 @@ def run_studies(
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("studies", nargs="+", choices=list(studies))
     parser.add_argument("--output", type=Path, default=Path("reports/benchmarks"))
+    parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    torch.set_num_threads(1)
+    torch.set_num_threads(arguments.threads)
     origin = provenance(torch.device("cpu"))
     for name in arguments.studies:
         torch.manual_seed(0)
-        with threadpool_limits(1), without_deprecation_notices():
+        with threadpool_limits(arguments.threads), without_deprecation_notices():
             results = studies[name]()
         text = json.dumps(origin | {"results": results}, indent=1)
         print(text, flush=True)

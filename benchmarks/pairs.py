@@ -29,6 +29,7 @@ from avalanche_subspace.paths.ends import Ends, snapshot
 CPU = torch.device("cpu")
 VALIDATION = 0.1
 PLACES = [step / 10 for step in range(11)]
+STOP = "EOPC/switch_point"
 
 
 def settings(config: str, method: str, *overrides: str) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class Pair:
         plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
         with self.after(plugin):
             cost = {"seconds": time.perf_counter() - started, "learned": plugin.path.coefficients.numel()}
-            return self.accuracy() | cost
+            return self.accuracy() | cost | {"stop": self.strategy.evaluator.last_metric_results[STOP]}
 
     def along(self, path: WeightPath) -> dict[str, list[float]]:
         """The accuracies at ``PLACES``."""
@@ -142,5 +143,6 @@ def compare(source: Iterator[Pair], variants: dict[str, dict[str, Any]]) -> dict
         rows["no EOPC"].append(pair.accuracy())
         for name, options in variants.items():
             rows[name].append(pair.outcome(**options))
+            print(f"pair {pair.index}, {name}: {rows[name][-1]}; without: {rows['no EOPC'][-1]}", flush=True)
     means = {name: {key: fmean(row[key] for row in rows[name]) for key in rows[name][0]} for name in rows}
     return {"variants": variants, "means": means, "pairs": rows}

@@ -20,9 +20,12 @@ HEAD_STARTS = ("previous", "kaiming", "xavier", "uniform", "normal", "trained")
 
 
 def tuning() -> dict[str, Any]:
-    variants = {"default": {}, "line": {"family": "line"}}
-    variants |= {f"switch_point {at}": FIXED | {"switch_point": at} for at in (0.45, 0.6, 0.75)}
-    variants |= {f"lr {lr}": FIXED | {"lr": lr} for lr in (0.003, 0.03)}
+    """The schedule, with the start and the stop left to the plugin. Then stops that are set by hand."""
+    schedules = ((10, 0.01), (3, 0.01), (3, 0.03))
+    variants = {f"{epochs} epochs, lr {lr}": {"epochs": epochs, "lr": lr} for epochs, lr in schedules}
+    variants["line"] = {"family": "line"}
+    for at in (0.45, 0.6, 0.75):
+        variants[f"switch_point {at}"] = FIXED | {"epochs": 3, "lr": 0.01, "switch_point": at}
     return compare(podnet_pairs(3), variants)
 
 
