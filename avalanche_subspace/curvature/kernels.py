@@ -7,6 +7,7 @@ any model.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -207,9 +208,17 @@ class SecondOrderKernels(TorchFunctionMode):
 
 
 def fast_dtype(weight: Tensor) -> torch.dtype | None:
-    """bfloat16, if ``weight`` is float32 and its device has instructions for it."""
+    """bfloat16, if ``weight`` is float32 and its device is faster in it."""
     if weight.is_cuda:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = weight.is_cpu and torch.cpu._is_avx512_bf16_supported()
+        native = weight.is_cpu and _cpu_gains_from_bfloat16()
     return torch.bfloat16 if native and weight.dtype == torch.float32 else None
+
+
+@cache
+def _cpu_gains_from_bfloat16() -> bool:
+    # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones. Old torch has no names.
+    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    slower = "Intel" in name and not torch.cpu._is_amx_tile_supported()
+    return torch.cpu._is_avx512_bf16_supported() and not slower
