@@ -30,10 +30,15 @@ class PODBlock(nn.Module):
         y = self.residual(x)
         if self.shortcut is not None:
             # On few channels, torch's strided 1×1 kernel for AVX2 corrupts memory. A checkpoint may hold one.
-            x = self.shortcut(x[:, :, ::2, ::2] if self.shortcut[0].stride == (1, 1) else x)
+            x = self.shortcut(_every_other_pixel(x) if self.shortcut[0].stride == (1, 1) else x)
         elif y.shape[1] > x.shape[1]:
-            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, y.shape[1] - x.shape[1]))
+            x = F.pad(_every_other_pixel(x), (0, 0, 0, 0, 0, y.shape[1] - x.shape[1]))
         return F.relu(y + x, inplace=True) if self.relu else y + x
+
+
+def _every_other_pixel(x: Tensor) -> Tensor:
+    # The gradient of a slice or a mean is not channels last, which makes BatchNorm's ten times slower.
+    return F.avg_pool2d(x, 1, stride=2)
 
 
 def _layer(inputs: int, width: int, size: int, stride: int = 1) -> list[nn.Module]:
@@ -138,7 +143,7 @@ class PODResNet(IncrementalNetwork):
                 share = self.stable_share[index].to(plastic.dtype)
                 plastic = plastic.lerp(self.stable_levels[index](x), share)
             maps.append(x := plastic)
-        features = x.mean(dim=(2, 3), dtype=self.scale.dtype)
+        features = F.avg_pool2d(x.to(self.scale.dtype), x.shape[2:]).flatten(1)
         with torch.autocast(x.device.type, enabled=False):
             return Outputs(local_similarity(features, self.proxies, self.proxies_per_class), features, maps)
 
