@@ -1,7 +1,7 @@
 """Choose how the new head starts and where on the path to stop."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -12,52 +12,101 @@ from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.settings import HeadStart, PathSettings
 
-# The live model's score on each of the same samples, at every call.
-Scores = Callable[[], Tensor]
 Option = TypeVar("Option")
 
 PLACES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
+# Where memorised probes cannot say, the stops in order of preference, and the score that one may cost.
+EARLY_PLACES = (0.6, 0.7, 0.8, 0.9)
+EARLY_ALLOWANCE = 0.015
 
 
-def choose_start(
-    ends: Ends, rows: Mapping[str, Tensor], settings: PathSettings, scores: Scores
-) -> PathSettings:
-    """Settle what is ``"auto"`` on the straight line, and start the new ``rows`` accordingly."""
-    heads = HEAD_STARTS[: 2 if rows else 1] if settings.head_start == "auto" else (settings.head_start,)
-    places = PLACES if settings.switch_point == "auto" else (settings.switch_point,)
-    previous, starts, merits = dict(ends.start), {}, {}
-    for head in heads:
-        ends.start = {name: start.clone() if name in rows else start for name, start in previous.items()}
-        ends.start_new_rows(rows, head, settings.head_scale)
-        starts[head], line = ends.start, fitting.straight_line(ends)
-        for at in places:
-            ends.load(line.point(at), at)
-            merits[head, at] = scores().mean().item() if len(heads) * len(places) > 1 else 0.0
-    head, at = max(merits, key=merits.__getitem__)
-    ends.start = starts[head]
-    return replace(settings, head_start=head, switch_point=at)
+@dataclass(frozen=True)
+class Probes:
+    """``scores`` gives the live model's score on each of the same samples, at every call."""
+
+    scores: Callable[[], Tensor]
+    is_old: Tensor
+
+    def shares(self) -> tuple[float, float]:
+        """What the old and the new classes add to the mean score."""
+        scores = self.scores()
+        return (scores * self.is_old).mean().item(), (scores * ~self.is_old).mean().item()
 
 
-def choose_stop(path: Path, ends: Ends, settings: PathSettings, scores: Scores) -> float:
-    """Give the model the best average on the path, or else its end. Returns that λ."""
+class Selection:
+    """Settles what ``settings`` leaves at ``"auto"``. Only new classes use the ``rows``."""
 
-    def load(at: float) -> None:
-        # The same noise again when the winner is loaded.
-        with torch.random.fork_rng():
-            fitting.load_ensemble(path, ends, replace(settings, switch_point=at))
+    def __init__(
+        self, ends: Ends, rows: Mapping[str, Tensor], settings: PathSettings, probes: Probes
+    ) -> None:
+        self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
+        self._previous = dict(ends.start)
+        self.memorised = False
+        if settings.switch_point == "auto":
+            self._start_head("trained")
+            ends.load_start()
+            self._old_at_start, _ = probes.shares()
+            ends.load_end()
+            old_at_end, self._new_at_end = probes.shares()
+            # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
+            self.memorised = old_at_end > self._old_at_start
 
-    ends.load_end()
-    at_end, gains = scores(), []
-    for at in PLACES:
-        load(at)
-        gains.append(scores() - at_end)
-    best = clear_winner(PLACES, gains)
-    if best is None:
-        ends.load_end()
-        return 1.0
-    load(best)
-    return best
+    def choose_start(self) -> PathSettings:
+        """The settings of the fit, judged on the straight line. The path's start gets that head."""
+        settings, ends = self._settings, self._ends
+        heads = HEAD_STARTS[: 2 if self._rows and not self.memorised else 1]
+        heads = heads if settings.head_start == "auto" else (settings.head_start,)
+        places = EARLY_PLACES[:1] if self.memorised else PLACES
+        candidates = places if settings.switch_point == "auto" else (settings.switch_point,)
+        starts, merits, compared = {}, {}, len(heads) * len(candidates) > 1
+        for head in heads:
+            self._start_head(head)
+            starts[head], line = ends.start, fitting.straight_line(ends)
+            for at in candidates:
+                ends.load(line.point(at), at)
+                merits[head, at] = self._probes.scores().mean().item() if compared else 0.0
+        head, at = max(merits, key=merits.__getitem__)
+        ends.start = starts[head]
+        return replace(settings, head_start=head, switch_point=at)
+
+    def choose_stop(self, path: Path) -> float:
+        """Give the model an average on the path, or else its end. Returns that λ."""
+
+        def load(at: float) -> None:
+            # The same noise again when the winner is loaded.
+            with torch.random.fork_rng():
+                fitting.load_ensemble(path, self._ends, replace(self._settings, switch_point=at))
+
+        best = self._earliest_affordable(load) if self.memorised else self._best_scoring(load)
+        if best is None:
+            self._ends.load_end()
+            return 1.0
+        load(best)
+        return best
+
+    def _best_scoring(self, load: Callable[[float], None]) -> float | None:
+        self._ends.load_end()
+        at_end, gains = self._probes.scores(), []
+        for at in PLACES:
+            load(at)
+            gains.append(self._probes.scores() - at_end)
+        return clear_winner(PLACES, gains)
+
+    def _earliest_affordable(self, load: Callable[[float], None]) -> float | None:
+        """The old classes get no credit for more than they scored at the start."""
+        for at in EARLY_PLACES:
+            load(at)
+            old, new = self._probes.shares()
+            if max(self._old_at_start - old, 0) + self._new_at_end - new <= EARLY_ALLOWANCE:
+                return at
+        return None
+
+    def _start_head(self, rule: HeadStart) -> None:
+        self._ends.start = {
+            name: start.clone() if name in self._rows else start for name, start in self._previous.items()
+        }
+        self._ends.start_new_rows(self._rows, rule, self._settings.head_scale)
 
 
 def clear_winner(options: Sequence[Option], gains: Sequence[Tensor]) -> Option | None:

@@ -18,10 +18,11 @@ from avalanche_subspace._state import PlainState
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
 from avalanche_subspace.host.replay import find_memory
 from avalanche_subspace.host.strategy import measuring, publish
-from avalanche_subspace.paths import fitting, selection
+from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends, snapshot
 from avalanche_subspace.paths.pictures import Landscape
+from avalanche_subspace.paths.selection import Selection
 from avalanche_subspace.paths.settings import (
     RECIPES,
     Family,
@@ -165,12 +166,13 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
                 if not rows:
                     warnings.warn(_NO_NEW_ROWS, stacklevel=2)
             try:
-                chosen = selection.choose_start(ends, rows, settings, exemplars.probe_scores)
+                selection = Selection(ends, rows, settings, exemplars.probes())
+                chosen = selection.choose_start()
                 self.path = path = self._fitted(strategy, ends, exemplars, chosen)
                 self._plot(strategy, path, ends, exemplars)
                 stop = chosen.switch
                 if settings.switch_point == "auto":
-                    stop = selection.choose_stop(path, ends, chosen, exemplars.probe_scores)
+                    stop = selection.choose_stop(path)
                 else:
                     fitting.load_ensemble(path, ends, chosen)
                 after, kept, place = exemplars.accuracies(), flatten(ends.parameters.values()), ends.place
@@ -183,6 +185,8 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
             "EOPC/relative_weight_change": torch.dist(kept, flatten(ends.end.values())).item()
             / ends.end_norm,
         }
+        if settings.switch_point == "auto":
+            values["EOPC/memorised"] = float(selection.memorised)
         if settings.head_start == "auto":
             values["EOPC/head_starts_trained"] = float(chosen.head_start == "trained")
         for side in before:

@@ -14,6 +14,7 @@ from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.host.batches import read_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.paths.fitting import MemoryBatch
+from avalanche_subspace.paths.selection import Probes
 
 # A class is a task label and a class id. With one head for all tasks, the task label is always 0.
 Class = tuple[int, int]
@@ -86,6 +87,15 @@ class Exemplars:
         with private_randomness(self._seed):
             yield from self.shuffled()
 
+    def probes(self) -> Probes:
+        with private_randomness(self._seed):
+            return Probes(self.probe_scores, self._is_old[torch.cat(self._probe_batches())])
+
+    def _probe_batches(self) -> list[Tensor]:
+        size = len(self._is_old)
+        order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
+        return [indices.sort().values for indices in order.split(max(self._batch_size, 64))]
+
     @torch.no_grad()
     def probe_scores(self) -> Tensor:
         """Which of a fixed set of probes the live model gets right, weighted so that classes count equally.
@@ -93,11 +103,9 @@ class Exemplars:
         The memory has been trained on, and looks right even where the old classes are being lost.
         A probe is an exemplar blended with a little of another, which the model has not seen.
         """
-        means, size, scores = self._class_means() if self._nearest_mean else None, len(self._is_old), []
+        means, scores = self._class_means() if self._nearest_mean else None, []
         with private_randomness(self._seed):
-            order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
-            for indices in order.split(max(self._batch_size, 64)):
-                indices = indices.sort().values
+            for indices in self._probe_batches():
                 x, labels = self._read(indices)
                 features, logits = self._among_seen_classes(_blended(x), self._tasks[indices])
                 if means is not None:

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
-from avalanche_subspace.paths.selection import clear_winner
 
 FAMILIES = [(BezierPath, 0), (BezierPath, 1), (BezierPath, 2), (ChainPath, 0.75), (SimplexPath, 0.6)]
 
@@ -52,9 +51,3 @@ def test_the_simplexs_second_bend_alone_climbs_the_area():
     path.step(torch.zeros_like(path.coefficients), 1.0)
     torch.testing.assert_close(path.coefficients, torch.stack([first, second + 0.1 * second.grad]))
     torch.testing.assert_close(path.point(0.75), path.coefficients.mean(dim=0))
-
-
-def test_a_gain_within_its_standard_error_does_not_win():
-    noisy, steady = torch.tensor([1.0] * 11 + [-1.0] * 9), torch.tensor([1.0] * 4 + [0.0] * 16)
-    assert clear_winner("ab", [noisy, torch.zeros(20)]) is None
-    assert clear_winner("ab", [noisy, steady]) == "b"

@@ -261,7 +261,7 @@ def test_by_default_it_goes_back_for_lost_classes_and_otherwise_stands_aside(bia
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL])
 def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
-    scores, model = [], network()
+    scores, shares, model = [], [], network()
 
     def probe(strategy):
         if strategy.clock.train_exp_counter == 1:
@@ -272,10 +272,12 @@ def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
                 scores.extend([exemplars.probe_scores(), exemplars.probe_scores()])
                 model[-1].bias.data[0] = 1e3
                 scores.append(exemplars.probe_scores())
+                shares.extend(exemplars.probes().shares())
 
     strategy_for(model, [Hooks(after_training_exp=probe)], kind).train(split_blobs().train_stream[:2])
     assert torch.equal(scores[0], scores[1])
     assert abs(scores[2].mean() - (scores[0].mean() if kind is ICaRL else 0.25)) < 0.01
+    assert (shares[1] == 0) == (kind is Replay)  # Its head now answers with an old class every time.
 
 
 def test_figures_do_not_change_the_result():

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch import nn
+
+from avalanche_subspace.paths.ends import Ends
+from avalanche_subspace.paths.fitting import straight_line
+from avalanche_subspace.paths.selection import Probes, Selection, clear_winner
+from avalanche_subspace.paths.settings import PathSettings
+
+
+def test_a_gain_within_its_standard_error_does_not_win():
+    noisy, steady = torch.tensor([1.0] * 11 + [-1.0] * 9), torch.tensor([1.0] * 4 + [0.0] * 16)
+    assert clear_winner("ab", [noisy, torch.zeros(20)]) is None
+    assert clear_winner("ab", [noisy, steady]) == "b"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "memorised", "stop"),
+    [
+        pytest.param(lambda at: 1 - at**2, lambda at: 0.8 * at, False, 0.4, id="the best balance"),
+        pytest.param(lambda at: 1 - 0.1 * at, lambda at: at, False, 1, id="nothing to add"),
+        pytest.param(lambda at: at, lambda at: 0.01 * at, True, 0.6, id="a rise is not believed"),
+        pytest.param(lambda at: at, lambda at: 0.12 * at, True, 0.8, id="new classes need longer"),
+        pytest.param(lambda at: at, lambda at: at, True, 1, id="new classes need all of it"),
+        pytest.param(lambda at: (at - 0.42) ** 2, lambda at: 0.0, True, 0.9, id="a ridge is passed"),
+    ],
+)
+def test_the_stop_for_known_scores(old, new, memorised, stop):
+    model = nn.ParameterDict({"at": torch.ones(1)})
+
+    def scores():
+        return torch.tensor([old(model.at.item()), new(model.at.item())]).repeat_interleave(10_000)
+
+    ends = Ends(model, {"at": torch.zeros(1)})
+    probes = Probes(scores, torch.tensor([True, False]).repeat_interleave(10_000))
+    selection = Selection(ends, {}, PathSettings(), probes)
+    assert selection.memorised == memorised
+    assert selection.choose_start().switch_point == 0.6 or not memorised
+    assert selection.choose_stop(straight_line(ends)) == stop
+    assert model.at.item() == pytest.approx(stop)
