@@ -24,7 +24,7 @@ def tuning() -> dict[str, Any]:
     schedules = ((10, 0.01), (3, 0.01), (3, 0.03))
     variants = {f"{epochs} epochs, lr {lr}": {"epochs": epochs, "lr": lr} for epochs, lr in schedules}
     variants["line"] = {"family": "line"}
-    for at in (0.45, 0.6, 0.75):
+    for at in (0.45, 0.75):
         variants[f"switch_point {at}"] = FIXED | {"epochs": 3, "lr": 0.01, "switch_point": at}
     return compare(podnet_pairs(3), variants)
 
