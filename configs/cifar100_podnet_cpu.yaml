@@ -21,3 +21,6 @@ methods:
   podnet_eopc:
     strategy: PODNet
     plugins: [EOPCPlugin]
+  podnet_line:
+    strategy: PODNet
+    plugins: [{type: EOPCPlugin, family: line}]

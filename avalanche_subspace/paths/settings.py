@@ -23,7 +23,7 @@ class PathSettings:
     head_start: HeadStart = "auto"
     head_scale: float = 1.0
     frequencies: int = 4
-    epochs: int = 10
+    epochs: int = 3
     lr: float = 0.01
     lr_milestones: tuple[int, ...] = ()
     weight_decay: float = 0.0
