@@ -35,7 +35,7 @@ class Tracker(PlainState):
             converged solve.
         max_interval: the most steps between two rounds.
         mixed_precision: whether the matrix products and convolutions inside a float32 model's
-            Hessian products may run in bfloat16, on hardware that has it.
+            Hessian products may run in bfloat16, on hardware that gains from it.
     """
 
     __module__ = "avalanche_subspace.curvature"

@@ -52,7 +52,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
             ``"chain"``, a ``"bezier"`` curve, one with two bends (``"bezier2"``), or a ``"simplex"``.
         switch_point: λ*, from 0 (the previous model) to 1 (the new one). The loss changes from old
             classes to all here, and the points are averaged around it. ``"auto"`` chooses it
-            for each experience, and keeps the new model unless a point on the path does better.
+            for each experience, and may keep the new model.
         head_start: the new classes' head rows at the start of the path: as ``"trained"``, as they
             were before the experience (``"previous"``), the better of those (``"auto"``), or drawn
             at random.

@@ -35,7 +35,7 @@ class ExemplarStrategy(ResumableStrategy):
         mem_size: if given, the memory is this many samples in all instead, shared evenly.
         evaluation: what ``eval`` predicts with: the ``"classifier"``, or the exemplars'
             ``"nearest_mean"``. The other's scores are in ``other_outputs``.
-        mixed_precision: whether a float32 network trains in bfloat16, on hardware that has it.
+        mixed_precision: whether a float32 network trains in bfloat16, on hardware that gains from it.
         num_workers: loader processes, for data that is read sample by sample.
     """
 
