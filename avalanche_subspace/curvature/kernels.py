@@ -219,6 +219,6 @@ def fast_dtype(weight: Tensor) -> torch.dtype | None:
 @cache
 def _cpu_gains_from_bfloat16() -> bool:
     # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones. Old torch has no names.
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
     slower = "Intel" in name and not torch.cpu._is_amx_tile_supported()
     return torch.cpu._is_avx512_bf16_supported() and not slower
