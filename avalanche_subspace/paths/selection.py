@@ -27,6 +27,7 @@ class Probes:
 
     scores: Callable[[], Tensor]
     is_old: Tensor
+    by_nearest_mean: bool = False
 
     def shares(self) -> tuple[float, float]:
         """What the old and the new classes add to the mean score."""
@@ -43,7 +44,8 @@ class Selection:
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
         self.memorised = False
-        if settings.switch_point == "auto":
+        # The new classes' means take old probes from the start, which has not learned to keep them apart.
+        if settings.switch_point == "auto" and not probes.by_nearest_mean:
             self._start_head("trained")
             ends.load_start()
             self._old_at_start, _ = probes.shares()

@@ -89,7 +89,9 @@ class Exemplars:
 
     def probes(self) -> Probes:
         with private_randomness(self._seed):
-            return Probes(self.probe_scores, self._is_old[torch.cat(self._probe_batches())])
+            return Probes(
+                self.probe_scores, self._is_old[torch.cat(self._probe_batches())], self._nearest_mean
+            )
 
     def _probe_batches(self) -> list[Tensor]:
         size = len(self._is_old)
