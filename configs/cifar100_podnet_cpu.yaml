@@ -1,5 +1,5 @@
 description: A shortened CIFAR-100 protocol for PODNet with and without EOPC, in 5 steps.
-cost: about 1.5 core-hours a seed; downloads CIFAR-100
+cost: one to two core-hours a seed; downloads CIFAR-100
 notes: |
   **Shortened:** two blocks a stage where `cifar100_podnet` has five; 20 epochs first and then 10, where it has 160;
   10 epochs of finetune, where it has 20. At full length Wen et al. publish an incremental accuracy of 65.47, and
