@@ -1,6 +1,6 @@
 """EOPC's settings, the other path families and the paper's ablations, on saved PODNet pairs.
 
-python benchmarks/paths.py [tuning] [families] [radius] [ridge] [--output DIR]
+python benchmarks/paths.py [tuning] [families] [simplex] [radius] [ridge] [--output DIR]
 
 The network and protocol are those of cifar100_podnet_cpu, with seed 0. A tenth of the training data is
 held out, and accuracy is measured on it. The first call trains the pairs, in runs/pairs.
@@ -32,6 +32,12 @@ def tuning() -> dict[str, Any]:
 def families() -> dict[str, Any]:
     """With the same start, stop and schedule."""
     return compare(podnet_pairs(3), {family: FIXED | {"family": family} for family in get_args(Family)})
+
+
+def simplex() -> dict[str, Any]:
+    """The weight of the reward for area, of which 0.1 is the published one."""
+    variants = {f"area_weight {weight}": {"area_weight": weight} for weight in (0.1, 0.01, 0.001)}
+    return compare(podnet_pairs(1), {name: FIXED | {"family": "simplex"} | v for name, v in variants.items()})
 
 
 def radius() -> dict[str, Any]:
@@ -72,5 +78,5 @@ def ridge_figure(rows: list[dict[str, Any]]) -> Figure:
 
 
 if __name__ == "__main__":
-    studies = {f.__name__: f for f in (tuning, families, radius, ridge)}
+    studies = {f.__name__: f for f in (tuning, families, simplex, radius, ridge)}
     run_studies("paths", studies, __doc__, {"ridge": ridge_figure})

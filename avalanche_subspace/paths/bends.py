@@ -8,7 +8,6 @@ from torch import Tensor
 from avalanche_subspace.paths.base import Path
 
 MOMENTUM = 0.9
-AREA_WEIGHT = 0.1
 
 
 class _BentPath(Path):
@@ -93,9 +92,9 @@ class SimplexPath(ChainPath):
 
     stages = 2
 
-    def __init__(self, start: Tensor, end: Tensor, corner: float) -> None:
+    def __init__(self, start: Tensor, end: Tensor, corner: float, area_weight: float) -> None:
         super().__init__(start, end, corner, bends=2)
-        self._stage = 0
+        self._stage, self._area_weight = 0, area_weight
 
     def resample(self) -> None:
         share = torch.rand(()).item() if self._stage else 1.0
@@ -105,7 +104,7 @@ class SimplexPath(ChainPath):
         if self._stage:
             first, second = self.coefficients
             by_area = sum(_area_gradient(first - end, second - end) for end in (self._start, self._end))
-            gradient = gradient - AREA_WEIGHT * by_area
+            gradient = gradient - self._area_weight * by_area
         idle = self.coefficients[1 - self._stage].clone()
         super().step(gradient, lr, weight_decay)
         self.coefficients[1 - self._stage] = idle

@@ -36,8 +36,10 @@ def make_path(ends: Ends, settings: PathSettings) -> Path:
     if settings.family == "fourier":
         return FourierPath([*ends.start.values()], [*ends.end.values()], frequencies=settings.frequencies)
     start, end = flatten(ends.start.values()), flatten(ends.end.values())
-    if settings.family in ("chain", "simplex"):
-        return (ChainPath if settings.family == "chain" else SimplexPath)(start, end, settings.switch)
+    if settings.family == "chain":
+        return ChainPath(start, end, settings.switch)
+    if settings.family == "simplex":
+        return SimplexPath(start, end, settings.switch, settings.area_weight)
     return BezierPath(start, end, bends=("line", "bezier", "bezier2").index(settings.family))
 
 

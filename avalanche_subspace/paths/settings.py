@@ -32,6 +32,7 @@ class PathSettings:
     sampling: Sampling = "random"
     late_loss: LateLoss = "all"
     feature_weight: float = 1.0
+    area_weight: float = 0.001
     radius: float = 0.0
     noise: Noise = "surface"
     ensemble_points: int = 10
@@ -50,7 +51,7 @@ class PathSettings:
         if self.family in ("chain", "simplex") and self.switch_point in (0, 1):
             raise ValueError(f"switch_point is the corner of a {self.family}, and cannot be at an end")
         check_range(0, **named("head_scale", "lr", "weight_decay", "gradient_clamp", "feature_weight"))
-        check_range(0, **named("radius", "ensemble_radius"))
+        check_range(0, **named("area_weight", "radius", "ensemble_radius"))
         check_counts(**named("frequencies", "points", "ensemble_points"))
         check_counts(0, epochs=self.epochs)
         for name, choices in _CHOICES.items():
@@ -81,6 +82,7 @@ _CODE = PathSettings(
     lr=0.1,
     points=10,
     sampling="grid",
+    area_weight=0.1,
     radius=6.0,
     ensemble_radius=6.0,
 )

@@ -67,6 +67,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         sampling: whether they are ``"random"`` or a fixed ``"grid"``.
         late_loss: the samples in the cross-entropy from λ* on.
         feature_weight: the weight of the cosine distance to the two end models' features.
+        area_weight: the weight of the simplex's reward for the area between its bends.
         radius: the norm of the noise added, across the path, during the fit.
         noise: whether that norm is exact (``"surface"``) or an upper bound (``"inside"``).
         ensemble_points: the number of points averaged.
@@ -106,6 +107,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         sampling: Sampling | None = None,
         late_loss: LateLoss | None = None,
         feature_weight: float | None = None,
+        area_weight: float | None = None,
         radius: float | None = None,
         noise: Noise | None = None,
         ensemble_points: int | None = None,

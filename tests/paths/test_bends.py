@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 
-FAMILIES = [(BezierPath, 0), (BezierPath, 1), (BezierPath, 2), (ChainPath, 0.75), (SimplexPath, 0.6)]
+SIMPLEX = (partial(SimplexPath, area_weight=0.1), 0.6)
+FAMILIES = [(BezierPath, 0), (BezierPath, 1), (BezierPath, 2), (ChainPath, 0.75), SIMPLEX]
 
 
 def ends():
@@ -40,7 +43,7 @@ def test_bends_follow_torchs_sgd_and_the_cubic_formula():
 
 def test_the_simplexs_second_bend_alone_climbs_the_area():
     start, end = ends()
-    path = SimplexPath(start, end, 0.75)
+    path = SimplexPath(start, end, 0.75, area_weight=0.3)
     path.step(torch.randn_like(path.coefficients), 1.0)
     path.end_stage()
     first, second = path.coefficients.clone()
@@ -49,5 +52,5 @@ def test_the_simplexs_second_bend_alone_climbs_the_area():
     edges = [torch.stack([first - corner, second - corner]) for corner in (start, end)]
     sum((pair @ pair.T).det().sqrt() / 2 for pair in edges).backward()
     path.step(torch.zeros_like(path.coefficients), 1.0)
-    torch.testing.assert_close(path.coefficients, torch.stack([first, second + 0.1 * second.grad]))
+    torch.testing.assert_close(path.coefficients, torch.stack([first, second + 0.3 * second.grad]))
     torch.testing.assert_close(path.point(0.75), path.coefficients.mean(dim=0))
