@@ -1,6 +1,6 @@
 """PODNet's epoch beside stock Avalanche's, and our path fit beside the published one. Run it when idle.
 
-python benchmarks/eopc.py [epoch] [fit] [--output DIR]
+python benchmarks/eopc.py [epoch] [fit] [--output DIR] [--threads N]
 
 Both use the network and protocol of cifar100_podnet_cpu. The first call of fit trains its model
 pairs, in runs/pairs.
