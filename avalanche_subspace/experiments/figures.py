@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -13,6 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.results import Variant
+from avalanche_subspace.metrics.formulas import seen_accuracies
 
 MAX_LINES = 20
 MAX_PANELS = 20
@@ -78,6 +80,11 @@ def _plot_seeds(axes: Any, start: int, curves: np.ndarray, joint: bool, label: s
         )
 
 
+def _seen(result: dict[str, Any], joint: bool) -> list[float]:
+    matrix, sizes = result["accuracy_matrix"], result["test_sizes"]
+    return [fmean(matrix[0], weights=sizes)] if joint else seen_accuracies(matrix, sizes)
+
+
 def _accuracy_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
     # seeds × rows × experiences
     matrices = [np.array([result["accuracy_matrix"] for result in v.results.values()]) for v in variants]
@@ -87,13 +94,13 @@ def _accuracy_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
     each, panels = _panels(len(tasks), 5, (2.2, 1.8), "after experience", "test accuracy (%)")
     for index, (variant, matrix) in enumerate(zip(variants, matrices, strict=True)):
         joint = not variant.by_seed("average_incremental_accuracy")
-        seen = [matrix[:, row, : None if joint else row + 1].mean(axis=1) for row in range(matrix.shape[1])]
-        _plot_seeds(axes, 0, np.stack(seen, axis=1), joint, variant.label, index)
+        seen = np.array([_seen(result, joint) for result in variant.results.values()])
+        _plot_seeds(axes, 0, seen, joint, variant.label, index)
         for task, panel in zip(tasks, panels, strict=True):
             panel.set_title(f"experience {task}")
             if task < matrix.shape[2]:
                 _plot_seeds(panel, task, matrix[:, 0 if joint else task :, task], joint, variant.label, index)
-    yield "accuracy", "Mean accuracy on the experiences seen so far", _legend(overall)
+    yield "accuracy", "Accuracy on all test samples of the experiences so far", _legend(overall)
     yield "experience_accuracy", "Accuracy on each experience", _legend(each)
 
 

@@ -7,6 +7,8 @@ from scipy.stats import ttest_rel
 
 from avalanche_subspace.experiments import tables
 from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.experiments.figures import _accuracy_figures
+from avalanche_subspace.experiments.results import Variant
 from avalanche_subspace.metrics.formulas import summary
 
 
@@ -90,3 +92,9 @@ def test_an_empty_folder_and_a_later_format_are_explained(tmp_path, capsys):
     (tmp_path / "a" / "seed-0" / "result.json").write_text('{"format_version": 99}')
     assert main(["report", str(tmp_path)]) == 2
     assert "Upgrade" in capsys.readouterr().err
+
+
+def test_the_accuracy_figure_weighs_a_large_experience_by_its_samples():
+    result = summary([[0.9, 0.0], [0.8, 0.4]], [30, 10], joint=False) | {"test_sizes": [30, 10]}
+    (_, _, overall), _ = _accuracy_figures([Variant("method", "", results={0: result})])
+    assert list(overall.axes[0].lines[0].get_ydata()) == pytest.approx([90, 70])
