@@ -1,5 +1,5 @@
 description: Avalanche's replay on the shortened protocol of cifar100_podnet_cpu, for scale.
-cost: about a core-hour; downloads CIFAR-100
+cost: about 45 core-minutes; downloads CIFAR-100
 notes: |
   **Shortened**, and not tuned. The stream, epochs, optimiser and 20 exemplars a class are PODNet's. The network is a
   ResNet of the same depth and width with a linear head, and each batch of new samples is joined by as many from the memory.

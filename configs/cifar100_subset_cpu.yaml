@@ -1,5 +1,5 @@
 description: AANet, iCaRL and a small DyTox on 20 classes of CIFAR-100, with and without EOPC.
-cost: about 1.5 core-hours; needs timm; downloads CIFAR-100
+cost: about 50 core-minutes; needs timm; downloads CIFAR-100
 notes: |
   **Shortened:** ten classes first and then five steps of two, with small networks and few epochs, so the figures cannot
   be set beside published ones. iCaRL is Avalanche's classic sigmoid variant, not the softmax variant of Wen et al.
