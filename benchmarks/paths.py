@@ -30,8 +30,9 @@ def tuning() -> dict[str, Any]:
 
 
 def families() -> dict[str, Any]:
-    """With the same start, stop and schedule."""
-    return compare(podnet_pairs(3), {family: FIXED | {"family": family} for family in get_args(Family)})
+    """With the same start, stop and schedule, and the published reward for the simplex's area."""
+    shared = FIXED | {"area_weight": 0.1}
+    return compare(podnet_pairs(3), {family: shared | {"family": family} for family in get_args(Family)})
 
 
 def simplex() -> dict[str, Any]:
