@@ -1,0 +1,38 @@
+description: The search behind permuted_mnist_protection, with four trials a method on four tasks and a tenth of the training data.
+cost: about 25 core-minutes; downloads MNIST
+
+benchmark: {type: PermutedMNIST, n_experiences: 4, train_transform: null, eval_transform: null}
+model: {type: MLP, width: 100}
+optimizer: {type: SGD, lr: 0.1}
+training: {train_epochs: 5, train_mb_size: 128}
+threads: 1
+seeds: [10]
+validation: 0.1
+
+methods:
+  protection:
+    plugins: [SubspaceProtectionPlugin]
+    grid: {optimizer.lr: [0.1, 0.3], plugins.0.strength: [5, 20]}
+  gpm:
+    plugins: [GPMPlugin]
+    grid: {optimizer.lr: [0.03, 0.1], plugins.0.threshold: [[0.95, 0.99], [0.9, 0.99]]}
+  joint:
+    strategy: JointTraining
+    grid: &rates {optimizer.lr: [0.01, 0.03, 0.1, 0.3]}
+  naive:
+    grid: *rates
+  ewc:
+    strategy: {type: EWC, ewc_lambda: 10}
+    grid: {optimizer.lr: [0.03, 0.1], strategy.ewc_lambda: [10, 100]}
+  si:
+    strategy: {type: SynapticIntelligence, si_lambda: 1, eps: 0.1}
+    grid: {optimizer.lr: [0.03, 0.1], strategy.si_lambda: [0.1, 1]}
+  lwf:
+    strategy: {type: LwF, alpha: 1, temperature: 2}
+    grid: {optimizer.lr: [0.01, 0.1], strategy.alpha: [0.3, 1]}
+  agem:
+    strategy: {type: AGEM, patterns_per_exp: 200, sample_size: 128}
+    grid: *rates
+  replay:
+    strategy: {type: Replay, mem_size: 2000}
+    grid: *rates
