@@ -8,7 +8,6 @@ training: {train_epochs: 3, train_mb_size: 64}
 threads: 1
 seeds: [10]
 validation: 0.1
-rank_by: average_incremental_accuracy
 
 methods:
   replay:
