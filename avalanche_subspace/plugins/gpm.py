@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_range
@@ -98,4 +99,5 @@ def _extended(projector: Tensor, energy: Tensor, threshold: float) -> Tensor:
     # They ascend, so the running sum is the energy left out if this direction is not added.
     allowed = max(1 - threshold, 1e-6) * moment.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True)
     added = vectors * (values.cumsum(dim=1) > allowed)[:, None, :]
-    return (held + added @ added.mT).to(energy)
+    # Rounding errors for inputs that are always 0 would lead to subnormal numbers, which are slow.
+    return F.hardshrink(held + added @ added.mT, 1e-12).to(energy)
