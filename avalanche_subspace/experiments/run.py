@@ -20,7 +20,7 @@ from avalanche_subspace.experiments.provenance import provenance
 from avalanche_subspace.experiments.streams import Streams, build_streams
 from avalanche_subspace.experiments.training import train
 from avalanche_subspace.host.batches import whole_batch_loading
-from avalanche_subspace.host.faults import without_deprecation_notices
+from avalanche_subspace.host.faults import without_deprecation_notices, working_synaptic_intelligence
 from avalanche_subspace.metrics.formulas import seen_accuracies
 
 SHARED_FOLDER = ".first-experiences"
@@ -32,7 +32,12 @@ _TRAINING_PER_SAVE = 20
 
 def execute(run: Run, options: Options, slot: int = 0) -> None:
     folder = options.output / run.folder
-    with FileLock(folder / storage.LOCK), whole_batch_loading(), without_deprecation_notices():
+    with (
+        FileLock(folder / storage.LOCK),
+        whole_batch_loading(),
+        working_synaptic_intelligence(),
+        without_deprecation_notices(),
+    ):
         if (folder / storage.RESULT).exists():
             return
         (folder / storage.FAILURE).unlink(missing_ok=True)

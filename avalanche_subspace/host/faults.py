@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from avalanche.models import IncrementalClassifier
 from avalanche.models.cosine_layer import CosineIncrementalClassifier, CosineLinear
 from avalanche.training.losses import ICaRLLossPlugin
-from avalanche.training.plugins import AGEMPlugin, MIRPlugin
+from avalanche.training.plugins import AGEMPlugin, MIRPlugin, SynapticIntelligencePlugin
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
@@ -45,6 +46,20 @@ def _mir_state(plugin: Any) -> dict[str, Any]:
 def _restore_mir(plugin: Any, state: dict[str, Any]) -> None:
     loader = state["replay_loader"]
     vars(plugin).update(state, replay_loader=None if loader is None else cycle(loader))
+
+
+@contextmanager
+def working_synaptic_intelligence() -> Iterator[None]:
+    """On a CPU, its records of the old weights are views of the live ones, so its penalty is always 0."""
+    record = SynapticIntelligencePlugin.extract_weights
+
+    def record_copies(model: nn.Module, target: Mapping[str, Any], excluded: set[str]) -> None:
+        record(model, target, excluded)
+        for weights in target.values():
+            weights.data = weights.data.clone()
+
+    with patch.object(SynapticIntelligencePlugin, "extract_weights", staticmethod(record_copies)):
+        yield
 
 
 def copy_model(model: nn.Module) -> nn.Module:

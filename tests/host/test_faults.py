@@ -9,7 +9,7 @@ import pytest
 import torch
 from avalanche.benchmarks import benchmark_with_validation_stream
 from avalanche.models import FeatureExtractorModel
-from avalanche.training import JointTraining, Replay
+from avalanche.training import JointTraining, Naive, Replay, SynapticIntelligence
 from torch import nn
 
 from avalanche_subspace.host import faults
@@ -45,6 +45,22 @@ def test_checkpoints_fail_until_a_plugin_is_imported():
     before, after = (line.split() for line in printed.splitlines())
     assert before[1:] == ["fails"] * 2
     assert after == ["saves"] * 3
+
+
+def test_synaptic_intelligence_is_naive_until_repaired():
+    def second_move(kind, **options):
+        torch.manual_seed(0)
+        strategy, weights = strategy_for(network(), [], kind, **options), []
+        for experience in split_blobs().train_stream[:2]:
+            strategy.train(experience)
+            weights.append(nn.utils.parameters_to_vector(strategy.model.parameters()).detach())
+        return torch.dist(*weights)
+
+    free = second_move(Naive)
+    assert second_move(SynapticIntelligence, si_lambda=5000) == free
+    with faults.working_synaptic_intelligence():
+        assert second_move(SynapticIntelligence, si_lambda=0) == free
+        assert second_move(SynapticIntelligence, si_lambda=5000) < 0.8 * free
 
 
 def test_a_model_that_keeps_its_features_can_be_copied():
