@@ -1,5 +1,5 @@
 description: iCaRL with and without EOPC on a plain CNN and a DenseNet, on 20 classes of CIFAR-100.
-cost: about 20 core-minutes; downloads CIFAR-100
+cost: about 25 core-minutes; downloads CIFAR-100
 notes: |
   **Shortened**, and not tuned. The protocol is that of iCaRL in `cifar100_subset_cpu`, which has the ResNet. iCaRL is
   Avalanche's classic sigmoid variant, not the softmax variant of Wen et al.
