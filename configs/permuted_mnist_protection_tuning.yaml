@@ -34,6 +34,7 @@ methods:
     strategy: {type: SynapticIntelligence, si_lambda: 1, eps: 0.1}
     grid:
       - {optimizer.lr: [0.1], strategy.si_lambda: [3, 10, 30, 100]}
+      - {optimizer.lr: [0.2], strategy.si_lambda: [5, 10]}
   lwf:
     strategy: {type: LwF, alpha: 1, temperature: 2}
     grid:
