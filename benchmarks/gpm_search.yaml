@@ -1,0 +1,16 @@
+description: GPM's best shot at permuted_mnist_protection, from eight more trials on all ten tasks and a tenth of the training data.
+cost: about 12 core-minutes; downloads MNIST
+
+benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
+model: {type: MLP, width: 100}
+optimizer: {type: SGD, lr: 0.3}
+training: {train_epochs: 5, train_mb_size: 128}
+threads: 1
+seeds: [10]
+validation: 0.1
+
+methods:
+  gpm:
+    plugins: [{type: GPMPlugin, samples: 2000}]
+    grid:
+      - {optimizer.lr: [0.3], plugins.0.threshold: [[0.9, 0.99], [0.95, 0.99], [0.97, 0.99], [0.95, 0.998]]}

@@ -1,0 +1,40 @@
+description: Protection of old tasks' sharp directions on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
+cost: about 12 core-minutes a seed; downloads MNIST
+notes: |
+  Each method has its best settings from `permuted_mnist_protection_tuning`. GPM had a further search, on all ten tasks.
+  AGEM and Replay store 2,000 samples; the others store none.
+
+benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
+model: {type: MLP, width: 100}
+optimizer: {type: SGD, lr: 0.1}
+training: {train_epochs: 5, train_mb_size: 128}
+threads: 1
+seeds: [0, 1, 2]
+baseline: gpm
+
+methods:
+  protection:
+    optimizer: {lr: 0.3}
+    plugins: [SubspaceProtectionPlugin]
+  gpm:
+    optimizer: {lr: 0.3}
+    plugins: [{type: GPMPlugin, threshold: [0.97, 0.99]}]
+  joint:
+    optimizer: {lr: 0.5}
+    strategy: JointTraining
+  naive:
+    strategy: Naive
+  ewc:
+    optimizer: {lr: 0.2}
+    strategy: {type: EWC, ewc_lambda: 300}
+  si:
+    optimizer: {lr: 0.2}
+    strategy: {type: SynapticIntelligence, si_lambda: 10, eps: 0.1}
+  lwf:
+    optimizer: {lr: 0.05}
+    strategy: {type: LwF, alpha: 3, temperature: 2}
+  agem:
+    strategy: {type: AGEM, patterns_per_exp: 200, sample_size: 128}
+  replay:
+    optimizer: {lr: 0.15}
+    strategy: {type: Replay, mem_size: 2000}
