@@ -14,3 +14,4 @@ methods:
     plugins: [{type: GPMPlugin, samples: 2000}]
     grid:
       - {optimizer.lr: [0.3], plugins.0.threshold: [[0.9, 0.99], [0.95, 0.99], [0.97, 0.99], [0.95, 0.998]]}
+      - {optimizer.lr: [0.2, 0.3], plugins.0.threshold: [[0.8, 0.998], [0.9, 0.998]]}

@@ -1,5 +1,7 @@
-description: The search behind split_cifar100_protection, with four trials a method on its first three tasks and a tenth of the training data.
+description: The search behind split_cifar100_protection, with six trials a method on its first three tasks and a tenth of the training data.
 cost: about 12 core-minutes; downloads CIFAR-100
+notes: |
+  Each method had four trials, and then two more near the best of those.
 
 benchmark:
   type: SplitCIFAR100
@@ -16,13 +18,19 @@ validation: 0.1
 
 methods:
   naive:
-    grid: {optimizer.lr: [0.003, 0.01, 0.03, 0.1]}
+    grid: {optimizer.lr: [0.003, 0.006, 0.01, 0.02, 0.03, 0.1]}
   protection:
     plugins: [SubspaceProtectionPlugin]
-    grid: {optimizer.lr: [0.01, 0.03], plugins.0.strength: [5, 50]}
+    grid:
+      - {optimizer.lr: [0.01, 0.03], plugins.0.strength: [5, 50]}
+      - {optimizer.lr: [0.02, 0.03], plugins.0.strength: [15]}
   gpm:
     plugins: [GPMPlugin]
-    grid: {optimizer.lr: [0.01, 0.03], plugins.0.threshold: [0.97, 0.995]}
+    grid:
+      - {optimizer.lr: [0.01, 0.03], plugins.0.threshold: [0.97, 0.995]}
+      - {optimizer.lr: [0.02, 0.03], plugins.0.threshold: [0.93]}
   ewc:
     strategy: {type: EWC, ewc_lambda: 10}
-    grid: {optimizer.lr: [0.01, 0.03], strategy.ewc_lambda: [10, 100]}
+    grid:
+      - {optimizer.lr: [0.01, 0.03], strategy.ewc_lambda: [10, 100]}
+      - {optimizer.lr: [0.01, 0.02], strategy.ewc_lambda: [2]}
