@@ -19,6 +19,8 @@ HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
 # Where memorised probes cannot say, the stops in order of preference, and the score that one may cost.
 EARLY_PLACES = (0.6, 0.7, 0.8, 0.9)
 EARLY_ALLOWANCE = 0.015
+# A model that gets fewer of its old exemplars right has not memorised them, let alone their probes.
+MEMORISED_ACCURACY = 0.8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Probes:
     scores: Callable[[], Tensor]
     is_old: Tensor
     by_nearest_mean: bool = False
+    old_exemplar_accuracy: float = 1.0
 
     def shares(self) -> tuple[float, float]:
         """What the old and the new classes add to the mean score."""
@@ -45,7 +48,8 @@ class Selection:
         self._previous = dict(ends.start)
         self.memorised = False
         # The new classes' means take old probes from the start, which has not learned to keep them apart.
-        if settings.switch_point == "auto" and not probes.by_nearest_mean:
+        may_be_memorised = not probes.by_nearest_mean and probes.old_exemplar_accuracy >= MEMORISED_ACCURACY
+        if settings.switch_point == "auto" and may_be_memorised:
             self._start_head("trained")
             ends.load_start()
             self._old_at_start, _ = probes.shares()

@@ -168,7 +168,7 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
                 if not rows:
                     warnings.warn(_NO_NEW_ROWS, stacklevel=2)
             try:
-                selection = Selection(ends, rows, settings, exemplars.probes())
+                selection = Selection(ends, rows, settings, exemplars.probes(before["old"]))
                 chosen = selection.choose_start()
                 self.path = path = self._fitted(strategy, ends, exemplars, chosen)
                 self._plot(strategy, path, ends, exemplars)

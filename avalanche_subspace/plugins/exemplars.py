@@ -87,11 +87,10 @@ class Exemplars:
         with private_randomness(self._seed):
             yield from self.shuffled()
 
-    def probes(self) -> Probes:
+    def probes(self, old_accuracy: float) -> Probes:
         with private_randomness(self._seed):
-            return Probes(
-                self.probe_scores, self._is_old[torch.cat(self._probe_batches())], self._nearest_mean
-            )
+            is_old = self._is_old[torch.cat(self._probe_batches())]
+        return Probes(self.probe_scores, is_old, self._nearest_mean, old_accuracy)
 
     def _probe_batches(self) -> list[Tensor]:
         size = len(self._is_old)

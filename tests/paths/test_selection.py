@@ -34,6 +34,7 @@ def test_the_stop_for_known_scores(old, new, memorised, stop):
     ends = Ends(model, {"at": torch.zeros(1)})
     probes = Probes(scores, torch.tensor([True, False]).repeat_interleave(10_000))
     assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, True)).memorised
+    assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, False, 0.6)).memorised
     selection = Selection(ends, {}, PathSettings(), probes)
     assert selection.memorised == memorised
     assert selection.choose_start().switch_point == 0.6 or not memorised

@@ -272,8 +272,8 @@ def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
                 scores.extend([exemplars.probe_scores(), exemplars.probe_scores()])
                 model[-1].bias.data[0] = 1e3
                 scores.append(exemplars.probe_scores())
-                shares.extend(exemplars.probes().shares())
-                assert exemplars.probes().by_nearest_mean == (kind is ICaRL)
+                shares.extend(exemplars.probes(1.0).shares())
+                assert exemplars.probes(1.0).by_nearest_mean == (kind is ICaRL)
 
     strategy_for(model, [Hooks(after_training_exp=probe)], kind).train(split_blobs().train_stream[:2])
     assert torch.equal(scores[0], scores[1])
