@@ -19,8 +19,11 @@ from avalanche_subspace.models import MLP
 
 
 def speed() -> dict[str, dict[str, float]]:
-    """Seconds to train the ten tasks of permuted_mnist_protection, through both loaders."""
-    stream = PermutedMNIST(10, seed=0, train_transform=None, eval_transform=None).train_stream
+    """Seconds to train the second and third task of permuted_mnist_protection, through both loaders.
+
+    The first has nothing to protect, and later ones do the same work as these.
+    """
+    stream = PermutedMNIST(3, seed=0, train_transform=None, eval_transform=None).train_stream
     methods: dict[str, list[Any]] = {"sgd": [], "protection": [SubspaceProtectionPlugin], "gpm": [GPMPlugin]}
 
     def learner(plugins: list[Any]) -> Any:
@@ -37,8 +40,10 @@ def speed() -> dict[str, dict[str, float]]:
     def train_all() -> dict[str, float]:
         learners = {name: learner(plugins) for name, plugins in methods.items()}
         totals = dict.fromkeys(methods, 0.0)
+        for strategy in learners.values():
+            strategy.train(stream[0])
         # In turns, so that a change in the machine's speed falls on all alike.
-        for experience in stream:
+        for experience in stream[1:]:
             for name, strategy in learners.items():
                 totals[name] += seconds(partial(strategy.train, experience))
         return totals

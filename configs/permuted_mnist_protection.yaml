@@ -1,7 +1,8 @@
 description: Protection of old tasks' sharp directions on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
 cost: about 12 core-minutes a seed; downloads MNIST
 notes: |
-  Each method has its best settings from `permuted_mnist_protection_tuning`. GPM had a further search, on all ten tasks.
+  Each method has its best settings from `permuted_mnist_protection_tuning`. EWC has its second best, since the best
+  diverges on other seeds. GPM had eight more trials on all ten, in `benchmarks/gpm_search.yaml`.
   AGEM and Replay store 2,000 samples; the others store none.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
@@ -18,15 +19,14 @@ methods:
     plugins: [SubspaceProtectionPlugin]
   gpm:
     optimizer: {lr: 0.3}
-    plugins: [{type: GPMPlugin, threshold: [0.97, 0.99]}]
+    plugins: [{type: GPMPlugin, threshold: [0.9, 0.998], samples: 2000}]
   joint:
     optimizer: {lr: 0.5}
     strategy: JointTraining
   naive:
     strategy: Naive
   ewc:
-    optimizer: {lr: 0.2}
-    strategy: {type: EWC, ewc_lambda: 300}
+    strategy: {type: EWC, ewc_lambda: 100}
   si:
     optimizer: {lr: 0.2}
     strategy: {type: SynapticIntelligence, si_lambda: 10, eps: 0.1}

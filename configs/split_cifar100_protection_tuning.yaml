@@ -1,7 +1,7 @@
 description: The search behind split_cifar100_protection, with six trials a method on its first three tasks and a tenth of the training data.
 cost: about 12 core-minutes; downloads CIFAR-100
 notes: |
-  Each method had four trials, and then two more near the best of those.
+  Each method had four trials, and then two more near the best of those. One of EWC's diverges: rate 0.03 with λ = 100.
 
 benchmark:
   type: SplitCIFAR100
