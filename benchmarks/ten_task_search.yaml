@@ -22,4 +22,5 @@ methods:
     grid:
       - {optimizer.lr: [0.1], strategy.ewc_lambda: [20, 50]}
       - {optimizer.lr: [0.05], strategy.ewc_lambda: [100]}
-      - {optimizer.lr: [0.2], strategy.ewc_lambda: [30]}
+      - {optimizer.lr: [0.2], strategy.ewc_lambda: [30, 100]}
+      - {optimizer.lr: [0.1], strategy.ewc_lambda: [100], strategy.mode: [online], strategy.decay_factor: [0.8]}
