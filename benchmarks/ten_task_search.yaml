@@ -2,6 +2,7 @@ description: More trials for permuted_mnist_protection, on all ten tasks and a t
 cost: about 20 core-minutes; downloads MNIST
 notes: |
   They give GPM its best shot, and EWC a setting that stays finite: its penalties add up, and its best two on four tasks diverge.
+  So does its trial at rate 0.05 here, which is therefore missing from the table.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
 model: {type: MLP, width: 100}

@@ -1,8 +1,8 @@
 description: Protection of old tasks' sharp directions on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
 cost: about 12 core-minutes a seed; downloads MNIST
 notes: |
-  Each method has its best settings from `permuted_mnist_protection_tuning`. EWC has its second best, since the best
-  diverges on other seeds. GPM had eight more trials on all ten, in `benchmarks/gpm_search.yaml`.
+  Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks, except for GPM and EWC. They had
+  eight and six more trials on all ten, in `benchmarks/ten_task_search.yaml`.
   AGEM and Replay store 2,000 samples; the others store none.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
@@ -26,7 +26,7 @@ methods:
   naive:
     strategy: Naive
   ewc:
-    strategy: {type: EWC, ewc_lambda: 100}
+    strategy: {type: EWC, ewc_lambda: 100, mode: online, decay_factor: 0.8}
   si:
     optimizer: {lr: 0.2}
     strategy: {type: SynapticIntelligence, si_lambda: 10, eps: 0.1}
