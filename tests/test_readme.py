@@ -1,4 +1,4 @@
-"""The README's examples, run from a built wheel outside the checkout."""
+"""The examples of the README and the manual, run from a built wheel outside the checkout."""
 
 import os
 import re
@@ -13,8 +13,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-def example(language):
-    [block] = re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def example(language, page="README.md"):
+    [block] = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return block
 
 
@@ -47,6 +47,12 @@ def test_the_python_example(python):
     printed = python("-c", example("python"))
     assert float(re.search(r"^largest eigenvalue: (.+)", printed, re.MULTILINE)[1]) > 0
     assert float(re.search(r"^accuracy: (.+)", printed, re.MULTILINE)[1]) > 0.5
+
+
+def test_the_protection_example(python):
+    printed = python("-c", example("python", "docs/protection.md"))
+    accuracy = dict(re.findall(r"^(\w+) accuracy on the first task: (.+)", printed, re.MULTILINE))
+    assert float(accuracy["protected"]) > float(accuracy["plain"]) + 0.05
 
 
 def test_the_commands(python):
