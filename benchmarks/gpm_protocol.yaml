@@ -1,5 +1,5 @@
 description: GPM on its authors' own Permuted MNIST protocol.
-cost: about 8 core-minutes a seed; downloads MNIST
+cost: about 11 core-minutes a seed; downloads MNIST
 notes: |
   The full protocol of Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning", with their settings.
   They publish 93.91 ± 0.16.

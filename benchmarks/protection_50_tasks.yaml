@@ -1,5 +1,5 @@
 description: Where the protection and GPM run out of room, on 50 permutations of MNIST.
-cost: about 30 core-minutes; downloads MNIST
+cost: about 25 core-minutes; downloads MNIST
 notes: |
   The settings are those of `permuted_mnist_protection`, and are not tuned for this length.
 

@@ -1,5 +1,5 @@
 description: Protection of old tasks' sharp directions on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
-cost: about 12 core-minutes a seed; downloads MNIST
+cost: about 13 core-minutes a seed; downloads MNIST
 notes: |
   Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks, except for GPM and EWC. They had
   eight and six more trials on all ten, in `benchmarks/ten_task_search.yaml`.
