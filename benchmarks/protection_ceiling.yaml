@@ -1,5 +1,5 @@
 description: Whether other training settings take the protection past its result in permuted_mnist_protection.
-cost: about 30 core-minutes; downloads MNIST
+cost: about 25 core-minutes; downloads MNIST
 notes: |
   All ten tasks, on a tenth of the training data. The other methods had no such search, so the comparison does not use it.
 
