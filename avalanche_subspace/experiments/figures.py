@@ -32,7 +32,7 @@ def draw_figures(folder: Path, variants: Sequence[Variant]) -> dict[str, str]:
         for name, title, figure in (*_accuracy_figures(variants), *_curve_figures(variants)):
             figure.suptitle(title)
             with storage.atomic(folder / f"{name}.png") as file:
-                figure.savefig(file, dpi=110)
+                figure.savefig(file, dpi=110, bbox_inches="tight")
             titles[f"{name}.png"] = title
     return titles
 
