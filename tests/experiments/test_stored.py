@@ -1,0 +1,28 @@
+"""What format 1 (commit 85236cf) left on disk. Never regenerate these files: they stand for users' own."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from avalanche_subspace.experiments.cli import main
+from tests.experiments.helpers import outcome
+
+STORED = Path(__file__).parent / "stored_methods_1"
+
+
+@pytest.mark.parametrize("method", ["kronecker", "hessian", "gpm", "podnet", "aanet", "dytox"])
+def test_a_checkpoint_goes_on_to_the_weights_that_its_own_release_reached(tmp_path, method):
+    folder = tmp_path / method / "seed-0"
+    shutil.copytree(STORED / method, tmp_path / method)
+    shutil.copy(STORED / "comparison.json", tmp_path)
+    stored = torch.load(folder / "checkpoint.pt", weights_only=True)["progress"]["matrices"]["test"]["main"]
+    assert main(["run", str(folder / "config.yaml"), "--output", str(tmp_path)]) == 0
+    assert (len(stored), outcome(folder)[1][:2]) == (2, stored)
+    reached, expected = (
+        torch.load(path, weights_only=True)
+        for path in (folder / "weights.pt", STORED / f"{method}-ends-as.pt")
+    )
+    # Another processor rounds differently.
+    torch.testing.assert_close(reached, expected, atol=2e-4, rtol=1e-3)
