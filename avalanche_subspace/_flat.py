@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
 
 
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
@@ -19,6 +19,21 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
     for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):
         tensor.copy_(piece)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 at least."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def in_double(tensor: Tensor) -> Tensor:
+    """On the CPU. It moves first, because Apple's mps cannot even cast to float64."""
+    return tensor.cpu().double()
+
+
+def cast_like(double: Tensor, other: Tensor) -> Tensor:
+    """The way back from ``in_double``."""
+    return double.to(other.dtype).to(other.device)
 
 
 def shared_corner(first: Sequence[int], second: Sequence[int]) -> tuple[slice, ...]:

@@ -1,13 +1,15 @@
-"""Contexts that keep a measurement from changing training."""
+"""Contexts that keep a measurement from changing training, and training's settings from changing it."""
 
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 
 def derived_seed(*labels: object) -> int:
@@ -15,23 +17,48 @@ def derived_seed(*labels: object) -> int:
     return zlib.crc32(repr((torch.initial_seed(), *labels)).encode())
 
 
+def accelerators_in_use() -> dict[str, Any]:
+    """Their modules, such as ``torch.cuda``. Asking wakes no driver."""
+    names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
+    modules = {name: getattr(torch, name) for name in names if hasattr(torch, name)}
+    started = {name: module for name, module in modules.items() if module.is_initialized()}
+    return started | ({"mps": torch.mps} if torch.backends.mps.is_available() else {})
+
+
+@contextmanager
+def restored_randomness() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for module in accelerators_in_use().values():
+            for index in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(index), index)
+        yield
+
+
 @contextmanager
 def private_randomness(seed: int) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and torch inside, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    torch_states = [(generator, generator.get_state()) for generator in (torch.default_generator, *gpus)]
-    try:
+    """Seed those generators inside, and put them back afterwards."""
+    with restored_randomness():
         random.seed(seed)
         np.random.seed(seed)
-        for generator, _ in torch_states:
-            generator.manual_seed(seed)
+        # torch.manual_seed would also queue a seed for an accelerator that starts later.
+        torch.default_generator.manual_seed(seed)
+        for name, module in accelerators_in_use().items():
+            (module.manual_seed if name == "mps" else module.manual_seed_all)(seed)
+        yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in torch_states:
-            generator.set_state(state)
+        setattr(owner, name, before)
 
 
 @contextmanager
@@ -45,10 +72,57 @@ def frozen(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[N
         for module, _, buffers in before:
             module.training = isinstance(module, keep_training)
             for name, buffer in buffers.items():
-                module._buffers[name] = None if buffer is None else buffer.clone()
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    module._buffers[name] = buffer.clone()
         yield
     finally:
         for module, training, buffers in before:
             module.training = training
             for name, buffer in buffers.items():
                 module._buffers[name] = buffer
+
+
+@contextmanager
+def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[None]:
+    """``frozen``, with a forward pass that hooks can see and ``autograd.grad`` can go back through."""
+    with ExitStack() as stack:
+        stack.enter_context(frozen(model, keep_training))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_without_reentrant_checkpoints())
+        for module in model.modules():
+            if isinstance(module, nn.RNNBase):
+                # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
+                stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))
+            elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                # Its forward pass rescales the weight in place.
+                stack.enter_context(replaced(module.weight, "data", module.weight.data.clone()))
+        yield
+
+
+@contextmanager
+def _without_reentrant_checkpoints() -> Iterator[None]:
+    if "apply" in vars(CheckpointFunction):
+        yield
+        return
+    CheckpointFunction.apply = lambda block, _, *inputs: block(*inputs)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """No TF32 and no surrounding autocast, whose three digits are too few for an orthonormal basis."""
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if hasattr(backends.cudnn, "conv"):
+            for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
+                if operation.fp32_precision not in ("ieee", "none"):
+                    stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
+        else:  # Before torch 2.9.
+            for operation in (backends.cuda.matmul, backends.cudnn):
+                stack.enter_context(replaced(operation, "allow_tf32", False))
+        yield

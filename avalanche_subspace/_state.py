@@ -16,9 +16,9 @@ def check_version(owner: object, version: int) -> None:
 class PlainState:
     """Pickles as a versioned dictionary of plain data, so that later releases can open it.
 
-    A subclass sets ``__module__`` to its public home, keeps each constructor argument in the
-    attribute of that name, and lists those in ``_SETTINGS``. Loading calls the constructor, so an
-    argument that a later release adds gets its default.
+    A subclass keeps each constructor argument in the attribute of that name, and lists those in
+    ``_SETTINGS``. Loading calls the constructor, so an argument that a later release adds gets its
+    default. A pickle names the class's module too, so that name must stay importable.
     """
 
     _SETTINGS: tuple[str, ...] = ()

@@ -55,7 +55,7 @@ class StudyEstimator:
     def solve(self, sampler: HessianSampler, k: int) -> Subspace:
         parameters = list(sampler.parameters.values())
         size = sum(parameter.numel() for parameter in parameters)
-        x, y, *_ = sampler._fixed_batch
+        x, y, *_ = sampler._fixed_samples.whole()
         batches = cycle(torch.randperm(len(y), generator=sampler.generator).split(self.batch_size))
 
         def multiply(vector: np.ndarray) -> np.ndarray:

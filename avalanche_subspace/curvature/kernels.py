@@ -1,8 +1,8 @@
 """Layers that are cheap to differentiate twice, swapped in while a Hessian's graph is built.
 
 Autograd's own second derivatives of a convolution and of BatchNorm take slow routes, and those of
-ReLU and max pooling fill and pass on tensors of zeros. The replacements give the same numbers for
-any model.
+ReLU and max pooling fill and pass on tensors of zeros. These replacements are for speed alone:
+``SecondOrderLoss`` compares them with autograd's own on each model, and drops them if they differ.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
-from torch.overrides import TorchFunctionMode
 
 Pair = tuple[Tensor | None, Tensor | None]
 
@@ -107,18 +106,41 @@ def _two(value: int | Sequence[int]) -> tuple[int, ...]:
     return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
-class SecondOrderKernels(TorchFunctionMode):
-    """Within this context, build a graph that is quick to differentiate twice.
+class _Gate(Function):
+    """``x`` where ``result`` is positive, and 0 elsewhere. It is linear in ``x``, so its own derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(result)
+        return torch.ops.aten.threshold_backward(x, result, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        return None if grad is None else _Gate.apply(grad, ctx.saved_tensors[0].detach()), None
+
+
+class _ReLU(_Gate):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inplace: Any) -> Any:
+        if inplace:
+            ctx.mark_dirty(x)
+        result = F.relu(x, inplace)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(result)
+        return result
+
+
+class FastKernels:
+    """``replacements`` maps torch's functions to ours, which return None for what they do not cover.
 
     ``dtype`` is the precision of the matrix products and convolutions inside a Hessian product,
     or None for that of the weights.
     """
 
     def __init__(self, dtype: torch.dtype | None = None) -> None:
-        super().__init__()
         self._dtype = dtype
-        self._saved_sizes: dict[int, int] = {}
-        self._replacements: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+        self.replacements: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
             F.linear: self._linear,
             F.conv2d: self._conv2d,
             F.batch_norm: self._batch_norm,
@@ -127,24 +149,6 @@ class SecondOrderKernels(TorchFunctionMode):
             F.max_pool2d: self._max_pool2d,
             Tensor.view: self._view,
         }
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        replacement = self._replacements.get(func)
-        # Being innermost, these hooks also undo activation checkpointing, whose second forward pass
-        # would come after this context and the model's evaluation mode have ended.
-        with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
-            result = replacement(*args, **kwargs or {}) if replacement else None
-            return func(*args, **kwargs or {}) if result is None else result
-
-    @property
-    def saved_bytes(self) -> int:
-        """The size of what the graph holds."""
-        return sum(self._saved_sizes.values())
-
-    def _keep(self, tensor: Tensor) -> Tensor:
-        if tensor.layout == torch.strided:
-            self._saved_sizes[tensor.data_ptr()] = tensor.nbytes
-        return tensor.detach()
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if self._dtype is None or weight.ndim != 2 or input.ndim != 2:
@@ -189,8 +193,7 @@ class SecondOrderKernels(TorchFunctionMode):
         return (input * scale.view(shape)).add_((bias - running_mean * scale).view(shape))
 
     def _relu(self, input: Tensor, inplace: bool = False) -> Tensor:
-        active = input.detach().sign().clamp_(min=0)
-        return input.mul_(active) if inplace else input * active
+        return _ReLU.apply(input, inplace)
 
     def _max_pool2d(self, input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
         if input.ndim != 4:

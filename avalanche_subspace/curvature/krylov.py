@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from avalanche_subspace._flat import cast_like, in_double
 from avalanche_subspace.curvature.hessian import Hessian
 from avalanche_subspace.curvature.subspace import Subspace
 
@@ -26,11 +27,11 @@ def capacity(k: int) -> int:
 
 def descending_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, and eigenvectors as rows, of a small and nearly symmetric matrix."""
-    small = matrix.to("cpu", torch.float64)
+    small = in_double(matrix)
     if not small.isfinite().all():
         raise FloatingPointError("the Hessian is not finite")
     values, vectors = torch.linalg.eigh((small + small.T) / 2)
-    return values.flip(0).to(matrix), vectors.T.flip(0).to(matrix)
+    return cast_like(values.flip(0), matrix), cast_like(vectors.T.flip(0), matrix)
 
 
 def scales(values: Tensor) -> Tensor:

@@ -55,7 +55,6 @@ class Lanczos(PlainState):
             by default 100 + 40 k.
     """
 
-    __module__ = "avalanche_subspace.curvature"
     _SETTINGS = ("tolerance", "max_products")
 
     def __init__(self, *, tolerance: float = 1e-3, max_products: int | None = None) -> None:

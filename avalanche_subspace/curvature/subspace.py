@@ -21,8 +21,6 @@ class Subspace:
         residual: the largest ‖Hv − λv‖ / |λ|, where the solver measured it.
     """
 
-    __module__ = "avalanche_subspace.curvature"
-
     vectors: Tensor
     values: Tensor
     names: tuple[str, ...] = ()

@@ -1,4 +1,7 @@
-"""A streaming estimate of the Hessian's top subspace, whose effort follows the drift."""
+"""A streaming estimate of the Hessian's top subspace, whose effort follows the drift.
+
+docs/tracker.md has the equations, and the part that each constant plays in them.
+"""
 
 import math
 import weakref
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace._flat import cast_like, in_double
 from avalanche_subspace._state import PlainState
 from avalanche_subspace.curvature import krylov
 from avalanche_subspace.curvature.hessian import HessianSampler
@@ -17,10 +21,23 @@ from avalanche_subspace.curvature.subspace import Subspace
 
 # A rising eigenvector is picked up below the top k, and is ready when it crosses into them.
 SPARE_VECTORS = 3
-MIN_GAIN = 0.3
-MIN_BATCH = 256
-MAX_ROUNDS = 4
+# The start need only be near enough for the rounds to take over.
 START_TOLERANCE = 0.1
+START_PRODUCTS, START_PRODUCTS_PER_VECTOR = 30, 6
+# A round draws this share of the samples that a converged solve would rest on, or MIN_BATCH if that is more.
+BATCH_SHARE = 0.25
+MIN_BATCH = 256
+# Even a round that shows only noise moves the basis, so that old batches fade from the average.
+MIN_GAIN = 0.3
+# The newest round's part in the running estimate of the noise.
+NOISE_UPDATE = 1 / 3
+# A power step is stable while its length times the spread of the spectrum stays below 2.
+MAX_STEP_TIMES_SPREAD = 1.5
+# Further rounds follow at once while the lag is above this.
+CATCH_UP_LAG = 3
+MAX_ROUNDS = 4
+# The bounds on the factor between one interval and the next.
+MIN_GROWTH, MAX_GROWTH = 0.25, 1.5
 
 
 class Tracker(PlainState):
@@ -38,7 +55,6 @@ class Tracker(PlainState):
             Hessian products may run in bfloat16, on hardware that gains from it.
     """
 
-    __module__ = "avalanche_subspace.curvature"
     _SETTINGS = ("tolerance", "max_interval", "mixed_precision")
 
     def __init__(
@@ -65,7 +81,7 @@ class Tracker(PlainState):
         elif self._steps_waited >= int(self._interval):
             lag = self._catch_up(self._estimate, sampler, product_dtype)
             # The basis turns in proportion to the steps waited, and the lag is that angle squared.
-            growth = min(max(1 / math.sqrt(lag + 1e-9), 0.25), 1.5)
+            growth = min(max(1 / math.sqrt(lag + 1e-9), MIN_GROWTH), MAX_GROWTH)
             self._interval = min(max(self._interval * growth, 1), self.max_interval)
             self._steps_waited = 0
         self._sampler = weakref.ref(sampler)
@@ -90,7 +106,7 @@ class Tracker(PlainState):
             drift, noise = estimate.update(sampler, dtype)
             # Just before a round, twice the error of a converged solve; about as much just after it.
             lags.append(drift / (self.tolerance + 2 * noise * estimate.batch_size / sampler.samples))
-            if lags[-1] <= 3:
+            if lags[-1] <= CATCH_UP_LAG:
                 break
         return lags[0]
 
@@ -129,10 +145,10 @@ class _Estimate:
             hessian,
             width,
             tolerance=START_TOLERANCE,
-            max_products=30 + 6 * width,
+            max_products=START_PRODUCTS + START_PRODUCTS_PER_VECTOR * width,
             generator=sampler.generator,
         )
-        batch_size = min(max(sampler.samples // 4, MIN_BATCH), sampler.population)
+        batch_size = min(max(int(BATCH_SHARE * sampler.samples), MIN_BATCH), sampler.population)
         seed, pairs = sampler.generator.initial_seed(), found.subspace
         return cls(seed, k, batch_size, pairs.vectors, pairs.values, found.lowest_value)
 
@@ -152,7 +168,9 @@ class _Estimate:
         total, noise = (norms / scales).square().mean(dim=1).tolist()
         noise *= 1 - self.batch_size / sampler.population
         # One pair of halves gives too rough a figure: false alarms would raise the gain, and so the error.
-        noise = self.noise = noise if self.noise is None else (noise + 2 * self.noise) / 3
+        if self.noise is not None:
+            noise = self.noise + NOISE_UPDATE * (noise - self.noise)
+        self.noise = noise
         drift = max(total - noise, 0.0)
         gain = max(drift / total, MIN_GAIN) if total > 0 else 1.0
 
@@ -160,7 +178,8 @@ class _Estimate:
         values, rotation = krylov.descending_eigh(torch.lerp(self.values.diag(), reduced, gain))
         self.lowest_value = min(self.lowest_value, values[-1].item())
         # Outside it this is a power step, shortened where it would amplify negative curvature.
-        steps = gain / krylov.scales(values).maximum(gain * (values - self.lowest_value) / 1.5)
+        spreads = values - self.lowest_value
+        steps = gain / krylov.scales(values).maximum(gain * spreads / MAX_STEP_TIMES_SPREAD)
         moved = (rotation @ vectors).addmm_(steps[:, None] * rotation, residuals)
         self.vectors, self.values = _orthonormalize_in_order(moved), values
         return drift, noise
@@ -168,8 +187,8 @@ class _Estimate:
 
 def _orthonormalize_in_order(rows: Tensor) -> Tensor:
     """Gram–Schmidt, through the Cholesky factor where that is accurate: it is many times faster."""
-    gram = (rows @ rows.T).to("cpu", torch.float64)
+    gram = in_double(rows @ rows.T)
     # The rows are an orthonormal set plus steps orthogonal to it, so short rows are well conditioned.
     if gram.diagonal().max() > 4:
         return torch.linalg.qr(rows.T).Q.T.contiguous()
-    return torch.linalg.cholesky(gram).inverse().to(rows) @ rows
+    return cast_like(torch.linalg.cholesky(gram).inverse(), rows) @ rows

@@ -3,14 +3,14 @@
 import copy
 import sys
 import warnings
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from avalanche.models import IncrementalClassifier
-from avalanche.models.cosine_layer import CosineIncrementalClassifier, CosineLinear
+from avalanche.models.cosine_layer import CosineLinear
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.plugins import AGEMPlugin, MIRPlugin, SynapticIntelligencePlugin
 from avalanche.training.supervised.icarl import _ICaRLPlugin
@@ -18,6 +18,8 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+
+from avalanche_subspace.host.strategy import Strategy
 
 
 def repair_checkpoints() -> None:
@@ -68,7 +70,7 @@ def copy_model(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
 
 
-def run_before_consumers(strategy: Any, plugin: Any, *others: type) -> None:
+def run_before_consumers(strategy: Strategy, plugin: Any, *others: type) -> None:
     """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, and these ``others``.
 
     Safe inside one of that plugin's hooks: the plugins after it keep their positions.
@@ -79,39 +81,11 @@ def run_before_consumers(strategy: Any, plugin: Any, *others: type) -> None:
     plugins.insert(first, plugins.pop(plugins.index(plugin)))
 
 
-def request_final_evaluation(strategy: Any) -> None:
+def request_final_evaluation(strategy: Strategy) -> None:
     """Periodic evaluation skips the end of an experience if the last epoch was just evaluated."""
     for plugin in strategy.plugins:
         if isinstance(plugin, PeriodicEval):
             plugin.do_final = plugin.eval_every >= 0
-
-
-def _split_heads(model: nn.Module, names: Container[str]) -> Iterator[tuple[str, list[str]]]:
-    """As a cosine head grows, it splits its weight into two of other names, and moves rows between them."""
-    for name, module in model.named_modules():
-        if isinstance(module, CosineIncrementalClassifier):
-            head = f"{name}.fc".lstrip(".")
-            halves = [f"{head}.fc1.weight", f"{head}.fc2.weight"]
-            if all(half in names for half in halves):
-                yield f"{head}.weight", halves
-
-
-def with_stable_names(model: nn.Module, blocks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The blocks of a basis, with those of a cosine head joined."""
-    joined = dict(blocks)
-    for name, halves in _split_heads(model, blocks):
-        joined[name] = torch.cat([joined.pop(half) for half in halves], dim=1)
-    return joined
-
-
-def stable_parameters(model: nn.Module) -> dict[str, tuple[list[Tensor], torch.Size]]:
-    """For each of those names, the parameters behind it and their shape when joined."""
-    named = dict(model.named_parameters())
-    groups: dict[str, tuple[list[Tensor], torch.Size]] = {name: ([p], p.shape) for name, p in named.items()}
-    for name, halves in _split_heads(model, named):
-        parameters = [groups.pop(half)[0][0] for half in halves]
-        groups[name] = parameters, torch.cat(parameters).shape
-    return groups
 
 
 def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
@@ -120,7 +94,7 @@ def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
     return [head.register_forward_hook(lambda _, __, logits: logits.float()) for head in heads]
 
 
-def release_training_data(strategy: Any) -> None:
+def release_training_data(strategy: Strategy) -> None:
     """``JointTraining`` keeps its loader after training, which would swell a checkpoint."""
     strategy._train_cleanup()
 

@@ -7,22 +7,29 @@ A strategy offers it with two methods. Either may be left out where the default 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from avalanche.benchmarks.utils import make_avalanche_dataset
 from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups
-from avalanche.models import IncrementalClassifier, NCMClassifier, avalanche_forward
+from avalanche.models import IncrementalClassifier, NCMClassifier
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.data import TensorDataset
 
-Forward = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+from avalanche_subspace._flat import widened
+from avalanche_subspace.curvature.loaders import logits_of
+from avalanche_subspace.host.strategy import Strategy, borrowed
+
+# From a batch, as the strategy's loader would give it, to the features and the class scores.
+Forward = Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
 
 
-def find_memory(strategy: Any) -> Callable[[], Any]:
+def find_memory(strategy: Strategy) -> Callable[[], Any]:
     """A function that gives the strategy's exemplars as they are at the time of the call."""
     for owner in (strategy, *strategy.plugins):
         if hasattr(owner, "replay_memory"):
@@ -48,33 +55,66 @@ def _icarl_memory(plugin: Any) -> Any:
     return make_avalanche_dataset(exemplars, transform_groups=transform)
 
 
-def predicts_by_nearest_mean(strategy: Any) -> bool:
+def predicts_by_nearest_mean(strategy: Strategy) -> bool:
     """Whether evaluation compares features with the exemplars' class means, and does not use the head."""
     classifier = getattr(strategy.model, "eval_classifier", None)
     return isinstance(classifier, NCMClassifier) or getattr(strategy, "evaluation", None) == "nearest_mean"
 
 
-def find_forward(strategy: Any, x: Tensor, tasks: Sequence[int]) -> Forward:
-    """A function from inputs and task labels to features and logits. ``x`` is any example batch."""
+def check_classifies(strategy: Strategy) -> None:
+    """Refuse a task that is not one class for each sample, on the sight of a training batch."""
     if hasattr(strategy, "features_and_logits"):
-        return strategy.features_and_logits
-    model = strategy.model
-    heads = {_head(model, x, torch.full((len(x),), task, device=x.device)) for task in tasks}
+        return
+    logits, labels = logits_of(strategy.mb_output), strategy.mb_y
+    if not isinstance(logits, Tensor) or logits.ndim > 2:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"EOPCPlugin needs one row of class scores for each sample, and the model gives {found}. Return "
+            "the scores or an object with .logits, or give the strategy a features_and_logits() method."
+        )
+    classes = max(logits[0].numel(), 2)
+    single = isinstance(labels, Tensor) and labels.numel() == len(labels)
+    if not single or not ((labels == labels.long()) & (labels >= 0) & (labels < classes)).all():
+        raise ValueError(
+            "EOPCPlugin needs one class id for each sample, and these targets are something else, such as "
+            "several labels or real numbers. CurvaturePathPlugin and SubspaceProtectionPlugin take any."
+        )
 
-    def forward(x: Tensor, task_labels: Tensor) -> tuple[Tensor, Tensor]:
+
+def find_forward(strategy: Strategy, examples: Sequence[Sequence[Any]]) -> Forward:
+    """``examples`` has a batch for each task label, and shows which heads there are."""
+    if (own := getattr(strategy, "features_and_logits", None)) is not None:
+
+        def through_own_method(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
+            with borrowed(strategy, batch):
+                return own(strategy.mbatch[0], strategy.mbatch[-1])
+
+        return through_own_method
+    heads = {_head(strategy, batch) for batch in examples}
+
+    def forward(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
         # Task heads run one after another, so the rows come by task: the same order in every pass.
-        features: list[Tensor] = []
-        hooks = [
-            head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])) for head in heads
-        ]
-        try:
-            logits = avalanche_forward(model, x, task_labels)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return torch.cat([block.flatten(1) for block in features]), logits
+        features: list[Any] = []
+        with ExitStack() as stack:
+            for head in heads:
+                stack.enter_context(head.register_forward_pre_hook(lambda _, x: features.extend(x[:1])))
+            logits = _class_scores(strategy, batch)
+        blocks = [block.flatten(1) for block in features if isinstance(block, Tensor)]
+        return widened(torch.cat(blocks)) if blocks else logits, logits
 
     return forward
+
+
+def _class_scores(strategy: Strategy, batch: Sequence[Any]) -> Tensor:
+    with borrowed(strategy, batch):
+        logits = widened(logits_of(strategy.forward()))
+    logits = logits.reshape(len(logits), -1)
+    # One logit z stands for the two scores 0 and z, whose cross-entropy is the binary one.
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 and not _has_growing_head(strategy.model) else logits
+
+
+def _has_growing_head(model: nn.Module) -> bool:
+    return any(isinstance(m, IncrementalClassifier | CosineIncrementalClassifier) for m in model.modules())
 
 
 def _has_matrix(module: nn.Module) -> bool:
@@ -84,8 +124,9 @@ def _has_matrix(module: nn.Module) -> bool:
     return any(p.ndim > 1 for p in module.parameters(recurse=parametrize.is_parametrized(module)))
 
 
-def _head(model: nn.Module, x: Tensor, task_labels: Tensor) -> nn.Module:
+def _head(strategy: Strategy, batch: Sequence[Any]) -> nn.Module:
     """The last module to finish that has a weight matrix, or is one of Avalanche's heads."""
+    model = strategy.model
     finished: list[nn.Module] = []
     hooks = [
         module.register_forward_hook(lambda module, *_: finished.append(module))
@@ -94,7 +135,7 @@ def _head(model: nn.Module, x: Tensor, task_labels: Tensor) -> nn.Module:
     ]
     try:
         with torch.no_grad():
-            avalanche_forward(model, x, task_labels)
+            _class_scores(strategy, batch)
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,65 +1,115 @@
-"""Reading a strategy's loss and writing to its evaluator, without disturbing it."""
+"""What we use of an Avalanche strategy, and how to borrow it without disturbing its training."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
 
 import torch
+from avalanche.benchmarks.scenarios.online import OnlineCLExperience
 from avalanche.evaluation.metric_results import MetricValue
-from avalanche.models import TrainEvalModel
+from avalanche.models import SCRModel, TrainEvalModel
+from avalanche.training.plugins import EvaluationPlugin
+from avalanche.training.plugins.clock import Clock
+from avalanche.training.supervised import SCR, FeatureReplay
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from avalanche_subspace._isolation import frozen, private_randomness
+from avalanche_subspace import _isolation
+
+
+class Strategy(Protocol):
+    """The part of Avalanche's ``SupervisedTemplate`` that this package relies on."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    plugins: list[Any]
+    evaluator: EvaluationPlugin
+    clock: Clock
+    train_mb_size: int
+    train_epochs: int
+    is_training: bool
+    # Avalanche's experiences, data sets, loaders and batches have no common type.
+    experience: Any
+    adapted_dataset: Any
+    dataloader: Any
+    mbatch: Any
+    mb_output: Any
+    loss: Tensor
+    _criterion: Any
+
+    @property
+    def mb_y(self) -> Any: ...
+    def forward(self) -> Any: ...
+    def criterion(self) -> Tensor: ...
+    def train(self, experiences: Any, **kwargs: Any) -> Any: ...
+    def eval(self, experiences: Any, **kwargs: Any) -> Any: ...
+    def _unpack_minibatch(self) -> None: ...
+    def _train_cleanup(self) -> None: ...
+
+
+def measuring(model: nn.Module) -> AbstractContextManager[None]:
+    """Dropout off and statistics frozen, but still the head that trains, not a nearest-mean classifier."""
+    return _isolation.measuring(model, keep_training=(TrainEvalModel, SCRModel))
 
 
 @contextmanager
-def measuring(model: nn.Module) -> Iterator[None]:
-    """Dropout off and statistics frozen, but still the head that trains, not iCaRL's nearest mean."""
-    # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
-    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
-    cudnn_was_enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = cudnn_was_enabled and not recurrent
+def borrowed(strategy: Strategy, batch: Any) -> Iterator[None]:
+    """Inside, ``batch`` is the strategy's mini-batch. Afterwards all its attributes are as they were."""
+    before = dict(vars(strategy))
     try:
-        # A compiled model would not run the hooks that find its features.
-        with frozen(model, keep_training=(TrainEvalModel,)), torch.compiler.set_stance("force_eager"):
-            yield
+        strategy.mbatch = list(batch) if isinstance(batch, Sequence) else batch
+        strategy._unpack_minibatch()
+        if not type(strategy._criterion).__module__.startswith("torch."):
+            strategy._criterion = _with_own_containers(strategy._criterion)
+        if isinstance(strategy, FeatureReplay):
+            strategy.replay_loader = None  # Its criterion would draw from this.
+        yield
     finally:
-        torch.backends.cudnn.enabled = cudnn_was_enabled
+        vars(strategy).clear()
+        vars(strategy).update(before)
 
 
-@contextmanager
-def _after_forward(strategy: Any, batch: Sequence[Tensor]) -> Iterator[None]:
-    in_progress = strategy.mbatch, strategy.mb_output
-    try:
-        # The fixed seed makes even a model that samples in evaluation mode one fixed function.
-        with measuring(strategy.model), private_randomness(0):
-            strategy.mbatch = list(batch)
-            strategy.mb_output = strategy.forward()
-            yield
-    finally:
-        strategy.mbatch, strategy.mb_output = in_progress
+def _with_own_containers(criterion: Any) -> Any:
+    """Some of Avalanche's losses note down the classes that they see."""
+    twin = copy.copy(criterion)
+    if twin is not criterion:
+        attributes = getattr(twin, "__dict__", {})
+        attributes.update(
+            {k: copy.copy(v) for k, v in attributes.items() if isinstance(v, set | list | dict)}
+        )
+    return twin
 
 
-def training_outputs(strategy: Any, batch: Sequence[Tensor]) -> list[Tensor]:
-    """The differentiable tensors that the strategy's own ``forward`` gives on ``batch``."""
-    with _after_forward(strategy, batch):
-        return [y for y in tree_leaves(strategy.mb_output) if isinstance(y, Tensor) and y.requires_grad]
+def run_forward(strategy: Strategy) -> Any:
+    """The outputs on the current mini-batch, as the strategy's criterion takes them."""
+    if not isinstance(strategy, SCR):
+        return strategy.forward()
+    # SCR adds a second view of each sample in its hooks, around ``forward``.
+    first = strategy.forward()
+    strategy.mbatch[0] = strategy.augmentations(strategy.mbatch[0])
+    return torch.stack([first, strategy.forward()], dim=1)
 
 
-def training_loss(strategy: Any, batch: Sequence[Tensor]) -> Tensor:
-    """The strategy's own ``forward`` and ``criterion`` on ``batch``, as a mean over its samples."""
-    with _after_forward(strategy, batch):
-        loss = strategy.criterion().sum()
-    return loss / len(batch[0]) if getattr(strategy._criterion, "reduction", None) == "sum" else loss
+def is_online(strategy: Strategy) -> bool:
+    """Whether the experience is one small piece of a stream, usually a single mini-batch."""
+    return isinstance(strategy.experience, OnlineCLExperience)
 
 
-def publish(strategy: Any, origin: Any, values: Mapping[str, Any], step: int) -> None:
+def publish(strategy: Strategy, origin: Any, values: Mapping[str, Any], step: int) -> None:
     for name, value in values.items():
         strategy.evaluator.publish_metric_value(MetricValue(origin, name, value, step))
 
 
-def position(strategy: Any) -> str:
+def position(strategy: Strategy) -> str:
     """Where training is, for error messages."""
     clock = strategy.clock
     return f"at step {clock.train_exp_iterations} of experience {clock.train_exp_counter}"
+
+
+@contextmanager
+def naming_the_step(strategy: Strategy) -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        raise FloatingPointError(f"{error} {position(strategy)}. Try a lower learning rate.") from error

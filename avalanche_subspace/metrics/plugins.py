@@ -72,7 +72,6 @@ class MaxForgetting(_MatrixMetric):
     Avalanche's own forgetting starts from the accuracy just after learning, not from the best.
     """
 
-    __module__ = "avalanche_subspace.metrics"
     _SETTINGS = ()
     _NAME = "MaxForgetting"
 
@@ -83,7 +82,6 @@ class MaxForgetting(_MatrixMetric):
 class AverageIncrementalAccuracy(_MatrixMetric):
     """The mean, over the experiences so far, of the accuracy on all samples seen by then."""
 
-    __module__ = "avalanche_subspace.metrics"
     _SETTINGS = ()
     _NAME = "AverageIncrementalAccuracy"
 

@@ -21,8 +21,6 @@ class DyToxTransformer(IncrementalNetwork):
         drop_path: the stochastic depth of the last block. It rises from 0 in the first.
     """
 
-    __module__ = "avalanche_subspace.models"
-
     def __init__(
         self,
         *,

@@ -15,8 +15,6 @@ from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 class PODBlock(nn.Module):
     """A residual block. Without a ``projection``, its shortcut drops pixels and appends zero channels."""
 
-    __module__ = "avalanche_subspace.models"
-
     def __init__(self, inputs: int, width: int, *, projection: bool = False, relu: bool = False) -> None:
         super().__init__()
         stride = width // inputs
@@ -75,8 +73,6 @@ _LAYOUTS = {"cifar": (_cifar_levels, 16, 5, 4), "imagenet": (_imagenet_levels, 6
 class ScaledConvolution(nn.Module):
     """A frozen kernel times one learned factor for each pair of channels."""
 
-    __module__ = "avalanche_subspace.models"
-
     def __init__(self, convolution: nn.Conv2d) -> None:
         super().__init__()
         self.weight = convolution.weight.requires_grad_(False)
@@ -97,7 +93,6 @@ class PODResNet(IncrementalNetwork):
         proxies: the number of vectors that stand for each class.
     """
 
-    __module__ = "avalanche_subspace.models"
     stable_share: Tensor
 
     def __init__(

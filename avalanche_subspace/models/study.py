@@ -53,8 +53,6 @@ class MLP(_OneHead):
     With ``classes=None`` the head grows, and has a bias whatever ``bias`` says.
     """
 
-    __module__ = "avalanche_subspace.models"
-
     def __init__(
         self,
         *,
@@ -70,16 +68,12 @@ class MLP(_OneHead):
 class MultiHeadMLP(_TaskHeads):
     """``MLP`` with a head for each task."""
 
-    __module__ = "avalanche_subspace.models"
-
     def __init__(self, *, input_size: int = 784, width: int = 100, depth: int = 2) -> None:
         super().__init__(_dense_layers(input_size, width, depth), width)
 
 
 class CNN(_OneHead):
     """Two 3×3 convolutions, each with ReLU and 2×2 max pooling. With ``classes=None`` the head grows."""
-
-    __module__ = "avalanche_subspace.models"
 
     def __init__(
         self, *, channels: int = 3, image_size: int = 32, width: int = 32, classes: int | None = 10
@@ -89,8 +83,6 @@ class CNN(_OneHead):
 
 class MultiHeadCNN(_TaskHeads):
     """``CNN`` with a head for each task."""
-
-    __module__ = "avalanche_subspace.models"
 
     def __init__(self, *, channels: int = 3, image_size: int = 32, width: int = 32) -> None:
         super().__init__(_convolutions(channels, width), width * (image_size // 4) ** 2)

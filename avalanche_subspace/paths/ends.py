@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import assign, flatten, shared_corner
+from avalanche_subspace._flat import assign, flatten, shared_corner, widened
 from avalanche_subspace.paths.settings import HeadStart
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
     tensors = (*model.named_parameters(), *model.named_buffers())
-    return {name: tensor.detach().clone() for name, tensor in tensors}
+    return {name: tensor.detach().clone() for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
 
 
-def _expanded(earlier: Tensor | None, current: Tensor) -> Tensor:
+def expanded(earlier: Tensor | None, current: Tensor) -> Tensor:
     """``earlier`` in the shape of ``current``, which fills in what it lacks."""
     result = current.detach().clone()
     if earlier is not None and earlier.ndim == current.ndim:
@@ -32,17 +32,21 @@ class Ends:
 
     def __init__(self, model: nn.Module, earlier: Mapping[str, Tensor]) -> None:
         def changed(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            starts = {name: _expanded(earlier.get(name), tensor) for name, tensor in named.items()}
-            return {name: start for name, start in starts.items() if not torch.equal(start, named[name])}
+            starts = {name: expanded(earlier.get(name), tensor) for name, tensor in named.items()}
+            return {
+                name: widened(each) for name, each in starts.items() if not torch.equal(each, named[name])
+            }
 
         parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
         self.start = changed(parameters)
-        self.end = {name: parameters[name].detach().clone() for name in self.start}
+        self.end = {name: widened(parameters[name].detach()).clone() for name in self.start}
         self.parameters: dict[str, Tensor] = {name: parameters[name] for name in self.start}
         buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
-        self._buffers = {name: (start, buffers[name].clone()) for name, start in changed(buffers).items()}
+        self._buffers = {
+            name: (start, buffers[name].to(start, copy=True)) for name, start in changed(buffers).items()
+        }
         self._model, self.place = model, 1.0
-        self.end_norm = flatten(parameters.values()).norm().item()
+        self.end_norm = widened(flatten(parameters.values())).norm().item()
 
     @torch.no_grad()
     def load(self, weights: Tensor, at: float) -> None:
@@ -50,7 +54,7 @@ class Ends:
         assign(list(self.parameters.values()), weights)
         self.place = at
         for name, (start, end) in self._buffers.items():
-            torch.lerp(start, end, at, out=self._model.get_buffer(name))
+            self._model.get_buffer(name).copy_(start.lerp(end, at))
 
     def load_start(self) -> None:
         self.load(flatten(self.start.values()), 0.0)
@@ -60,7 +64,9 @@ class Ends:
 
     def start_new_rows(self, rows: Mapping[str, Tensor], rule: HeadStart, scale: float) -> None:
         """Set the start's ``rows`` (a mask for each parameter), which only new classes use."""
-        for name, mask in rows.items() if rule != "previous" else ():
+        if rule == "previous":
+            return
+        for name, mask in rows.items():
             block = self.end[name][mask]
             if rule == "trained":
                 pass

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace._flat import flatten, widened
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
@@ -65,8 +65,7 @@ def fit(
     for index in range(total_epochs(path, settings)):
         in_stage = index % settings.epochs
         lr = settings.lr * 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
-        losses = [_step(path, ends, batch, lr, settings) for batch in epoch()]
-        loss = sum(losses) / len(losses)
+        loss = torch.stack([_step(path, ends, batch, lr, settings) for batch in epoch()]).mean().item()
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
         if in_stage == settings.epochs - 1:
@@ -74,17 +73,18 @@ def fit(
         yield loss
 
 
-def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathSettings) -> float:
+def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathSettings) -> Tensor:
     sampled = settings.sampling == "random"
     places = positions(*((0.0, 1.0) if sampled else GRID_RANGE), settings.points, sampled=sampled)
     # One pass for each teacher that this step needs.
     teachers = {}
-    for is_late in {at >= settings.switch for at in places} if settings.feature_weight else ():
-        (ends.load_end if is_late else ends.load_start)()
-        with torch.no_grad():
-            teachers[is_late] = batch.forward()[0]
+    if settings.feature_weight:
+        for is_late in {at >= settings.switch for at in places}:
+            (ends.load_end if is_late else ends.load_start)()
+            with torch.no_grad():
+                teachers[is_late] = batch.forward()[0]
 
-    total, gradient = 0.0, torch.zeros_like(path.coefficients)
+    losses, gradient = [], torch.zeros_like(path.coefficients)
     radius = _norm(settings.radius, ends, settings)
     for at in places:
         path.resample()
@@ -95,15 +95,14 @@ def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathS
             if teachers:
                 similarity = F.cosine_similarity(features, teachers[at >= settings.switch])
                 loss = loss + settings.feature_weight * (1 - similarity).mean()
-        by_weights = flatten(
-            torch.autograd.grad(loss, list(ends.parameters.values()), materialize_grads=True)
-        )
+        parameters = list(ends.parameters.values())
+        by_weights = widened(flatten(torch.autograd.grad(loss, parameters, materialize_grads=True)))
         gradient += path.coefficient_gradient(
             at, by_weights.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
         )
-        total += loss.item()
+        losses.append(loss.detach())
     path.step(gradient / len(places), lr, settings.weight_decay)
-    return total / len(places)
+    return torch.stack(losses).mean()
 
 
 def load_ensemble(path: Path, ends: Ends, settings: PathSettings) -> None:

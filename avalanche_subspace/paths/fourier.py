@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace._flat import cast_like, flatten, in_double
 from avalanche_subspace.paths.base import Path
 
 
@@ -41,7 +41,7 @@ class FourierPath(Path):
     def coefficient_gradient(self, at: float, weight_gradient: Tensor) -> Tensor:
         pairs = zip(self._ends.split(self._sizes, dim=1), weight_gradient.split(self._sizes), strict=True)
         inner = torch.stack([ends @ gradient for ends, gradient in pairs], dim=1)
-        return inner.to(self.coefficients)[:, :, None] * self._waves(at)[:, None, :]
+        return in_double(inner)[:, :, None] * self._waves(at)[:, None, :]
 
     def step(self, gradient: Tensor, lr: float, weight_decay: float = 0.0) -> None:
         direction = gradient + weight_decay * self.coefficients
@@ -51,6 +51,6 @@ class FourierPath(Path):
         return torch.stack([(self._omega * at).cos(), (self._omega * at).sin()])
 
     def _combine(self, line: Tensor, waves: Tensor) -> Tensor:
-        factors = (line[:, None] + (self.coefficients * waves[:, None, :]).sum(dim=2)).to(self._ends)
+        factors = cast_like(line[:, None] + (self.coefficients * waves[:, None, :]).sum(dim=2), self._ends)
         layers = self._ends.split(self._sizes, dim=1)
         return torch.cat([pair @ ends for pair, ends in zip(factors.T, layers, strict=True)])

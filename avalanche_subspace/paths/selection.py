@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-import torch
 from torch import Tensor
 
+from avalanche_subspace._isolation import restored_randomness
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends
@@ -81,7 +81,7 @@ class Selection:
 
         def load(at: float) -> None:
             # The same noise again when the winner is loaded.
-            with torch.random.fork_rng():
+            with restored_randomness():
                 fitting.load_ensemble(path, self._ends, replace(self._settings, switch_point=at))
 
         best = self._earliest_affordable(load) if self.memorised else self._best_scoring(load)

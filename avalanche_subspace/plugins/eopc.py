@@ -1,28 +1,24 @@
 """EOPC: end each experience on a path from the previous model to the new one."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from typing import Any, Literal
 
-import torch
-from avalanche.core import SupervisedPlugin
 from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from avalanche_subspace._checks import check_choice, check_counts
-from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._state import PlainState
+from avalanche_subspace.host.exemplars import Class, Exemplars, classes_of
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
-from avalanche_subspace.host.replay import find_memory
-from avalanche_subspace.host.strategy import measuring, publish
-from avalanche_subspace.paths import fitting
+from avalanche_subspace.host.objective import Collate
+from avalanche_subspace.host.replay import check_classifies, find_memory
+from avalanche_subspace.host.strategy import Strategy, measuring, publish
+from avalanche_subspace.host.support import Need
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends, snapshot
+from avalanche_subspace.paths.eopc import Outcome, connect
 from avalanche_subspace.paths.pictures import Landscape
-from avalanche_subspace.paths.selection import Selection
 from avalanche_subspace.paths.settings import (
     RECIPES,
     Family,
@@ -34,14 +30,13 @@ from avalanche_subspace.paths.settings import (
     Sampling,
     recipe_for,
 )
-from avalanche_subspace.paths.survey import survey
-from avalanche_subspace.plugins.exemplars import Class, Exemplars, classes_of
+from avalanche_subspace.plugins.base import Adapter
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 
 _PATH_SETTINGS = tuple(field.name for field in fields(PathSettings))
 
 
-class EOPCPlugin(PlainState, SupervisedPlugin):
+class EOPCPlugin(Adapter):
     """After each experience but the first, fit a Fourier path from the previous model to the new
     one on the replay memory, and keep an average of points on it (Wen et al., ICML 2023).
 
@@ -84,10 +79,17 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         path: the latest path, or None before the first. ``path.point(at)`` gives the parameters that
             the experience changed, as one vector. It is not kept in checkpoints.
         landscape: the numbers behind the latest figures, or None. Nor is this.
+
+    Examples:
+        >>> plugin = EOPCPlugin(progress=False)
+        >>> strategy = Replay(model=model, optimizer=optimizer, mem_size=20, plugins=[plugin], **options)
+        >>> metrics = strategy.train(benchmark.train_stream)
+        >>> 0 < metrics["EOPC/switch_point"] <= 1
+        True
     """
 
-    __module__ = "avalanche_subspace"
     _SETTINGS = (*_PATH_SETTINGS, "plot_path", "plot_plane", "batch_size", "progress")
+    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(
         self,
@@ -137,89 +139,58 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
         self.landscape: Landscape | None = None
         self._seen: set[Class] = set()
         self._start: dict[str, Tensor] | None = None
+        self._has_seen_batch = False
 
-    def before_training(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training(strategy)
         find_memory(strategy)
         run_before_consumers(strategy, self, FilteringPlugin)
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         # The head has grown by now, so this is the previous model already expanded.
         self._start = snapshot(strategy.model) if self._seen else None
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+    def after_forward(self, strategy: Strategy, **kwargs: Any) -> None:
+        if not self._has_seen_batch:
+            check_classifies(strategy)
+            self._has_seen_batch = True
+
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         current = classes_of(strategy.experience.dataset, is_multi_task_module(strategy.model))
         start, self._start = self._start, None
         if start is not None and (ends := Ends(strategy.model, start)).parameters:
-            settings = PathSettings(**{name: getattr(self, name) for name in _PATH_SETTINGS})
-            with private_randomness(derived_seed("eopc", strategy.clock.train_exp_counter)):
-                self._move_along_path(strategy, ends, current, settings)
+            outcome = self._connect(strategy, ends, current, kwargs.get("collate_fn"))
+            ends.load(outcome.weights, outcome.place)  # Only now, since measuring puts the buffers back.
+            self.path, self.landscape = outcome.path, outcome.landscape
+            self._log(strategy, outcome)
             request_final_evaluation(strategy)
         self._seen.update(current)
 
-    def _move_along_path(
-        self, strategy: Any, ends: Ends, current: list[Class], settings: PathSettings
-    ) -> None:
-        with measuring(strategy.model):
-            exemplars = Exemplars(strategy, self._seen, current, self.batch_size or strategy.train_mb_size)
-            before = exemplars.accuracies()
-            rows = {}
-            if settings.head_start != "previous" and not self._seen.issuperset(current):
-                rows = exemplars.new_rows(ends.parameters)
-                if not rows:
-                    warnings.warn(_NO_NEW_ROWS, stacklevel=2)
+    def _connect(
+        self, strategy: Strategy, ends: Ends, current: list[Class], collate: Collate | None
+    ) -> Outcome:
+        settings = PathSettings(**{name: getattr(self, name) for name in _PATH_SETTINGS})
+        experience, batch_size = strategy.clock.train_exp_counter, self.batch_size or strategy.train_mb_size
+        plane_points = 11 * self.plot_plane if self.plot_path or self.plot_plane else None
+        with private_randomness(derived_seed("eopc", experience)), measuring(strategy.model):
+            exemplars = Exemplars(strategy, self._seen, current, batch_size, collate)
             try:
-                selection = Selection(ends, rows, settings, exemplars.probes(before["old"]))
-                chosen = selection.choose_start()
-                self.path = path = self._fitted(strategy, ends, exemplars, chosen)
-                self._plot(strategy, path, ends, exemplars)
-                stop = chosen.switch
-                if settings.switch_point == "auto":
-                    stop = selection.choose_stop(path)
-                else:
-                    fitting.load_ensemble(path, ends, chosen)
-                after, kept, place = exemplars.accuracies(), flatten(ends.parameters.values()), ends.place
-            finally:
-                ends.load_end()
-        ends.load(kept, place)  # Only now, since measuring puts the buffers back.
+                return connect(ends, exemplars, settings, plane_points=plane_points, progress=self.progress)
+            except FloatingPointError as error:
+                raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
 
-        values = {
-            "EOPC/switch_point": stop,
-            "EOPC/relative_weight_change": torch.dist(kept, flatten(ends.end.values())).item()
-            / ends.end_norm,
-        }
-        if settings.switch_point == "auto":
-            values["EOPC/memorised"] = float(selection.memorised)
-        if settings.head_start == "auto":
-            values["EOPC/head_starts_trained"] = float(chosen.head_start == "trained")
-        for side in before:
-            values[f"EOPC/memory_accuracy_{side}_before"] = before[side]
-            values[f"EOPC/memory_accuracy_{side}_after"] = after[side]
-        publish(strategy, self, values, strategy.clock.train_exp_counter)
-
-    def _fitted(self, strategy: Any, ends: Ends, exemplars: Exemplars, settings: PathSettings) -> Path:
-        experience, path = strategy.clock.train_exp_counter, fitting.make_path(ends, settings)
-        epochs, total = (
-            fitting.fit(path, ends, exemplars.shuffled, settings),
-            fitting.total_epochs(path, settings),
+    def _log(self, strategy: Strategy, outcome: Outcome) -> None:
+        experience = strategy.clock.train_exp_counter
+        for epoch, loss in enumerate(outcome.losses, start=(experience - 1) * len(outcome.losses)):
+            publish(strategy, self, {"EOPC/loss": loss}, epoch)
+        values: dict[str, Any] = {}
+        if outcome.landscape and self.plot_path:
+            values["path"] = outcome.landscape.curves_figure()
+        if outcome.landscape and self.plot_plane:
+            values["plane"] = outcome.landscape.plane_figure()
+        publish(
+            strategy, self, {f"EOPC/{name}": v for name, v in (values | outcome.values).items()}, experience
         )
-        try:
-            bar = tqdm(epochs, "EOPC", total, leave=False, unit="epoch", disable=not self.progress)
-            for epoch, loss in enumerate(bar):
-                bar.set_postfix(loss=loss, refresh=False)
-                publish(strategy, self, {"EOPC/loss": loss}, (experience - 1) * total + epoch)
-        except FloatingPointError as error:
-            raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
-        return path
-
-    def _plot(self, strategy: Any, path: Path, ends: Ends, exemplars: Exemplars) -> None:
-        if not (self.plot_path or self.plot_plane):
-            return
-        with private_randomness(0):
-            self.landscape = landscape = survey(path, ends, exemplars.fixed, 21, 11 * self.plot_plane)
-        figures = {"EOPC/path": landscape.curves_figure()} if self.plot_path else {}
-        if self.plot_plane:
-            figures["EOPC/plane"] = landscape.plane_figure()
-        publish(strategy, self, figures, strategy.clock.train_exp_counter)
 
     def _save(self) -> dict[str, Any]:
         return {"seen": [list(label) for label in sorted(self._seen)], "start": self._start}
@@ -227,9 +198,3 @@ class EOPCPlugin(PlainState, SupervisedPlugin):
     def _load(self, data: dict[str, Any]) -> None:
         self._seen = {(task, label) for task, label in data["seen"]}
         self._start = data["start"]
-
-
-_NO_NEW_ROWS = (
-    "EOPCPlugin found no weights that only the new classes use, so head_start has no effect. "
-    "If the model ends in a softmax, return the logits instead."
-)

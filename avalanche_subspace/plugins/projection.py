@@ -1,22 +1,18 @@
 """Keep each weight change inside, or out of, the Hessian's top subspace."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
-from avalanche.core import SupervisedPlugin
-from torch import Tensor
-
-from avalanche_subspace._checks import check_choice, check_counts
-from avalanche_subspace._flat import assign, flatten, unflatten
-from avalanche_subspace._state import PlainState
-from avalanche_subspace.curvature import Lanczos, Solver, Subspace, Tracker
-from avalanche_subspace.plugins import sampling
-
-_SOLVERS = {"track": Tracker, "lanczos": Lanczos}
+from avalanche_subspace._isolation import derived_seed
+from avalanche_subspace.curvature import Subspace, sampling
+from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace.host.strategy import Strategy, naming_the_step
+from avalanche_subspace.host.support import Need
+from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.plugins.base import Adapter, objective_of
+from avalanche_subspace.steps.projection import SolverChoice, SubspaceProjection, checked_solver
 
 
-class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
+class SubspaceProjectionPlugin(Adapter):
     """From the second experience on, project every step with the current experience's Hessian.
 
     Args:
@@ -28,94 +24,84 @@ class SubspaceProjectionPlugin(PlainState, SupervisedPlugin):
         samples: the number of samples that the Hessian rests on.
         parameters: names or patterns (``"features.*"``) of the parameters to project; the others
             train freely. By default, all but the task heads.
+        fast_kernels: whether to use our quicker second derivatives of common layers.
 
     Attributes:
         basis: the subspace of the latest step, or None before the first.
+
+    Examples:
+        >>> plugin = SubspaceProjectionPlugin("bulk", k=2)
+        >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[plugin], **options)
+        >>> metrics = strategy.train(benchmark.train_stream)
+        >>> len(plugin.basis.values)
+        2
     """
 
-    __module__ = "avalanche_subspace"
-    _SETTINGS = ("subspace", "k", "solver", "samples", "parameters")
+    _SETTINGS = ("subspace", "k", "solver", "samples", "parameters", "fast_kernels")
+    _NEEDS = (Need.STEPS, Need.SEVERAL_EXPERIENCES, Need.FREE_WEIGHTS)
 
     def __init__(
         self,
         subspace: Literal["bulk", "dominant"],
         *,
         k: int = 10,
-        solver: Literal["track", "lanczos"] | Solver = "track",
+        solver: SolverChoice = "track",
         samples: int = 2000,
-        parameters: str | Sequence[str] | None = None,
+        parameters: Patterns = None,
+        fast_kernels: bool = True,
     ) -> None:
         super().__init__()
-        check_choice("subspace", subspace, ("bulk", "dominant"))
-        check_counts(k=k, samples=samples)
-        if not isinstance(solver, Solver) and solver not in tuple(_SOLVERS):
-            raise ValueError(
-                f"solver must be 'track', 'lanczos' or an object with solve(sampler, k), not {solver!r}"
-            )
+        self.solver = checked_solver(subspace, k, samples, solver)
         self.subspace = subspace
         self.k = k
-        self.solver: Solver = _SOLVERS[solver]() if isinstance(solver, str) else solver
         self.samples = samples
-        self.parameters = sampling.as_patterns(parameters)
+        self.parameters = as_patterns(parameters)
+        self.fast_kernels = fast_kernels
         self.basis: Subspace | None = None
-        self._curvature: sampling.ExperienceCurvature | None = None
+        self._method: SubspaceProjection | None = None
         self._resumed: dict[str, Any] | None = None
-        self._weights_before = torch.empty(0)
-        self._checked = False
 
-    def before_training(self, strategy: Any, **kwargs: Any) -> None:
-        if not self._checked:
-            held = getattr(self.solver, "vectors_held", lambda k: 2 * k)(self.k)
-            sampling.check_room(strategy, self.parameters, self.k, held + self.k)
-            self._checked = True
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training_exp(strategy)
+        self._method = self._resumed = None
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = self._resumed = None
-
-    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
-        if strategy.clock.train_exp_counter == 0:
+    def after_backward(self, strategy: Strategy, **kwargs: Any) -> None:
+        if (experience := strategy.clock.train_exp_counter) == 0:
             return
-        if self._curvature is None or not self._curvature.is_current():
-            self._curvature = sampling.ExperienceCurvature(
-                strategy, self.parameters, self.k, self.samples, "projection", self._resumed
-            )
-            self._resumed = None
-        with sampling.naming_the_step(strategy):
-            basis = self.solver.solve(self._curvature.sampler, self.k)
-        expected = (self.k, sum(parameter.numel() for parameter in self._curvature.parameters))
-        if basis.vectors.shape != expected:
-            raise ValueError(f"The solver gave vectors of shape {tuple(basis.vectors.shape)}, not {expected}")
-        self.basis = self._curvature.named(basis)
+        if self._method is None:
+            self._method, seed = self._plain(strategy), derived_seed("projection", experience)
+            self._method._follow(objective_of(strategy, kwargs), seed, self._resumed)
+        with naming_the_step(strategy):
+            self._method._solve()
+        self.basis = self._method.basis
 
-    @torch.no_grad()
-    def before_update(self, strategy: Any, **kwargs: Any) -> None:
-        if self._curvature is None:
-            return
-        # Projected too, so that momentum and Adam's scales are built from the part that is kept.
-        parameters = self._curvature.parameters
-        gradients = unflatten(self._kept(self._curvature.gradient()), parameters)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if parameter.grad is not None:
-                parameter.grad.copy_(gradient)
-        self._weights_before = flatten(parameters)
+    def before_update(self, strategy: Strategy, **kwargs: Any) -> None:
+        if self._method is not None:
+            self._method._project_gradient()
 
-    @torch.no_grad()
-    def after_update(self, strategy: Any, **kwargs: Any) -> None:
-        if self._curvature is None:
-            return
-        change = flatten(self._curvature.parameters).sub_(self._weights_before)
-        assign(self._curvature.parameters, self._weights_before.add_(self._kept(change)))
+    def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
+        if self._method is not None:
+            self._method._after_step()
+        if self._method is not None or strategy.clock.train_exp_counter == 0:
+            super().after_update(strategy)
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = self._resumed = None
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().after_training_exp(strategy)
+        self._method = self._resumed = None
 
-    def _kept(self, vector: Tensor) -> Tensor:
-        assert self.basis is not None
-        dominant = self.basis.project(vector)
-        return dominant if self.subspace == "dominant" else vector - dominant
+    def _plain(self, strategy: Strategy) -> SubspaceProjection:
+        settings = {name: getattr(self, name) for name in self._SETTINGS}
+        return SubspaceProjection(AvalancheWeights(strategy.model), **settings)
+
+    def _check(self, strategy: Strategy) -> None:
+        self._plain(strategy)._check()
+
+    def _meet_new_model(self) -> None:
+        self.basis = None
 
     def _save(self) -> dict[str, Any]:
-        sampler = self._curvature.sampler.state_dict() if self._curvature else self._resumed
+        hessians = self._method and self._method._hessians
+        sampler = hessians.state_dict() if hessians else self._resumed
         return {"basis": sampling.save_basis(self.basis), "sampler": sampler}
 
     def _load(self, data: dict[str, Any]) -> None:

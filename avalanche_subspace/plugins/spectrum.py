@@ -1,28 +1,24 @@
 """Log the top of the Hessian's spectrum, and how its subspace turns."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import hessian_eigenthings
-import torch
-from avalanche.core import SupervisedPlugin
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._state import PlainState
-from avalanche_subspace.curvature import Hessian, Subspace, krylov
-from avalanche_subspace.curvature.solvers import warn_if_unconverged
+from avalanche_subspace._isolation import derived_seed
+from avalanche_subspace.curvature import Subspace, krylov, sampling, spectrum
 from avalanche_subspace.curvature.subspace import blockwise_overlap
-from avalanche_subspace.host.faults import with_stable_names
-from avalanche_subspace.host.strategy import publish
-from avalanche_subspace.plugins import sampling
+from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace.host.strategy import Strategy, is_online, naming_the_step, publish
+from avalanche_subspace.host.support import Need
+from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin
 
 Blocks = dict[str, Tensor]
 
 
-class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
+class HessianSpectrumPlugin(Adapter):
     """Measure the top 2k eigenpairs of the current experience's Hessian, without changing training.
 
     Beside a ``SubspaceProjectionPlugin`` it covers the same parameters, starts each solve from
@@ -30,7 +26,8 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
 
     Args:
         k: the size of the top subspace. The next k pairs are measured too.
-        every: the steps between measurements. Each experience's first step is always measured.
+        every: the steps between measurements. Each experience's first step is always measured. On an
+            online stream the steps are counted across experiences, and only the first basis is kept.
         samples: the number of samples, fixed for an experience, that the Hessian rests on.
         parameters: names or patterns of the parameters to cover. By default, all but the task heads.
         tolerance: the largest ‖Hv − λv‖ / |λ| to accept.
@@ -38,13 +35,31 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
             overlaps with. Each takes 2k numbers a weight.
         trace: also log the Hessian's trace at the end of each experience.
         density: also log a figure of its spectral density then.
+        fast_kernels: whether to use our quicker second derivatives of common layers.
 
     Attributes:
         basis: the top k subspace of the latest measurement, or None before the first.
+
+    Examples:
+        >>> plugin = HessianSpectrumPlugin(k=2)
+        >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[plugin], **options)
+        >>> metrics = strategy.train(benchmark.train_stream)
+        >>> metrics["Hessian_eigenvalues_top/001"] > metrics["Hessian_eigenvalues_next/003"]
+        True
     """
 
-    __module__ = "avalanche_subspace"
-    _SETTINGS = ("k", "every", "samples", "parameters", "tolerance", "max_bases", "trace", "density")
+    _SETTINGS = (
+        "k",
+        "every",
+        "samples",
+        "parameters",
+        "tolerance",
+        "max_bases",
+        "trace",
+        "density",
+        "fast_kernels",
+    )
+    _NEEDS = (Need.STEPS,)
 
     def __init__(
         self,
@@ -52,11 +67,12 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         k: int = 10,
         every: int = 100,
         samples: int = 2000,
-        parameters: str | Sequence[str] | None = None,
+        parameters: Patterns = None,
         tolerance: float = 0.01,
         max_bases: int | None = None,
         trace: bool = False,
         density: bool = False,
+        fast_kernels: bool = True,
     ) -> None:
         super().__init__()
         check_counts(k=k, every=every, samples=samples)
@@ -66,102 +82,90 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         self.k = k
         self.every = every
         self.samples = samples
-        self.parameters = sampling.as_patterns(parameters)
+        self.parameters = as_patterns(parameters)
         self.tolerance = tolerance
         self.max_bases = max_bases
         self.trace = trace
         self.density = density
+        self.fast_kernels = fast_kernels
         self.basis: Subspace | None = None
         self._first_bases: dict[int, dict[str, Blocks]] = {}
-        self._curvature: sampling.ExperienceCurvature | None = None
+        self._hessians: sampling.CurrentSampler | None = None
         self._resumed: dict[str, Any] | None = None
         self._gradient: Tensor | None = None
-        self._checked = False
 
-    def before_training(self, strategy: Any, **kwargs: Any) -> None:
-        if not self._checked:
-            held = krylov.vectors_held(2 * self.k) + 3 * self.k
-            sampling.check_room(strategy, self._patterns(strategy), self.k, held)
-            self._checked = True
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training_exp(strategy)
+        self._hessians = self._resumed = None
 
-    def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._curvature = self._resumed = None
-
-    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+    def after_backward(self, strategy: Strategy, **kwargs: Any) -> None:
         # Read now, before a projection rewrites it; measured later, when that one's basis is current.
-        if strategy.clock.train_exp_iterations % self.every == 0:
-            self._gradient = self._current_curvature(strategy).gradient()
+        clock = strategy.clock
+        if (clock.train_iterations if is_online(strategy) else clock.train_exp_iterations) % self.every == 0:
+            self._gradient = self._sampler(strategy, kwargs).gradient()
 
-    def before_update(self, strategy: Any, **kwargs: Any) -> None:
+    def before_update(self, strategy: Strategy, **kwargs: Any) -> None:
         if self._gradient is not None:
             gradient, self._gradient = self._gradient, None
-            with sampling.naming_the_step(strategy):
-                values = self._measure(strategy, gradient)
+            with naming_the_step(strategy):
+                values = self._measure(strategy, self._sampler(strategy, kwargs), gradient)
             publish(strategy, self, values, strategy.clock.train_iterations)
 
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        if self.trace or self.density:
-            hessian = self._current_curvature(strategy).sampler.fixed()
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().after_training_exp(strategy)
+        if (self.trace or self.density) and (self._hessians or not is_online(strategy)):
+            hessian = self._sampler(strategy, kwargs).fixed()
             values: dict[str, Any] = {}
             if self.trace:
-                values["Hessian/trace"] = hessian_eigenthings.trace(hessian, seed=0).estimate
+                values["Hessian/trace"] = spectrum.trace(hessian)
             if self.density:
-                values["Hessian/spectral_density"] = _density_figure(hessian)
+                values["Hessian/spectral_density"] = spectrum.density_figure(hessian)
             publish(strategy, self, values, strategy.clock.train_exp_counter)
-        self._curvature = self._resumed = None
+        self._hessians = self._resumed = None
 
-    def _patterns(self, strategy: Any) -> list[str] | None:
+    def _check(self, strategy: Strategy) -> None:
+        held = krylov.vectors_held(2 * self.k) + 3 * self.k
+        sampling.check_room(AvalancheWeights(strategy.model), self._patterns(strategy), self.k, held)
+
+    def _meet_new_model(self) -> None:
+        self.basis, self._first_bases = None, {}
+
+    def _patterns(self, strategy: Strategy) -> list[str] | None:
         projection = _projection(strategy)
         return self.parameters or (projection.parameters if projection else None)
 
-    def _current_curvature(self, strategy: Any) -> sampling.ExperienceCurvature:
-        if self._curvature is None or not self._curvature.is_current():
-            self._curvature = sampling.ExperienceCurvature(
-                strategy, self._patterns(strategy), self.k, self.samples, "spectrum", self._resumed
+    def _sampler(self, strategy: Strategy, train_arguments: dict[str, Any]) -> sampling.ObjectiveSampler:
+        if self._hessians is None:
+            objective, weights = objective_of(strategy, train_arguments), AvalancheWeights(strategy.model)
+            seed, patterns = (
+                derived_seed("spectrum", strategy.clock.train_exp_counter),
+                self._patterns(strategy),
             )
-            self._resumed = None
-        return self._curvature
+            self._hessians = sampling.CurrentSampler(objective, weights, patterns, self, seed, self._resumed)
+        return self._hessians.get()
 
-    def _measure(self, strategy: Any, gradient: Tensor) -> dict[str, float]:
-        curvature = self._current_curvature(strategy)
-        hessian = curvature.sampler.fixed()
+    def _measure(
+        self, strategy: Strategy, sampler: sampling.ObjectiveSampler, gradient: Tensor
+    ) -> dict[str, float]:
         projection = _projection(strategy)
         tracked = projection.basis if projection else None
-        if tracked and tracked.names != tuple(curvature.sampler.parameters):
+        if tracked and tracked.names != tuple(sampler.parameters):
             tracked = None
-        pairs = krylov.solve(
-            hessian,
-            min(2 * self.k, hessian.size),
-            tolerance=self.tolerance,
-            max_products=100 + 40 * self.k,
-            generator=curvature.sampler.generator,
-            hint=tracked.vectors if tracked else None,
-        ).subspace
-        warn_if_unconverged(pairs, self.tolerance)
-        pairs = curvature.named(pairs)
+        hint = tracked.vectors if tracked else None
+        pairs = spectrum.top_pairs(sampler, 2 * self.k, self.tolerance, hint, effort=self.k)
         self.basis = top = pairs[: self.k]
-
-        eigenvalues = pairs.values.tolist()
-        share = (top.vectors @ gradient).square().sum() / gradient.square().sum()
-        values = {
-            "Hessian/dominant_share": share.nan_to_num().item(),
-            "Hessian/residual": pairs.residual or 0.0,
-        }
-        if len(eigenvalues) > self.k:
-            values["Hessian/gap"] = eigenvalues[self.k - 1] - eigenvalues[self.k]
+        values = spectrum.describe(pairs, self.k, gradient)
         if tracked:
             values["Hessian/projection_overlap"] = top.overlap(tracked)
-        for rank, value in enumerate(eigenvalues, start=1):
-            values[f"Hessian_eigenvalues_{'top' if rank <= self.k else 'next'}/{rank:03}"] = value
         return values | self._overlaps(strategy, {"top": top, "next": pairs[self.k :]})
 
-    def _overlaps(self, strategy: Any, parts: dict[str, Subspace]) -> dict[str, float]:
+    def _overlaps(self, strategy: Strategy, parts: dict[str, Subspace]) -> dict[str, float]:
+        weights = AvalancheWeights(strategy.model)
         current = {
-            name: with_stable_names(strategy.model, part.by_parameter())
-            for name, part in parts.items()
-            if len(part.values)
+            name: weights.by_group(part.by_parameter()) for name, part in parts.items() if len(part.values)
         }
-        if self.max_bases is None or len(self._first_bases) < self.max_bases:
+        limit = 1 if self.max_bases is None and is_online(strategy) else self.max_bases
+        if limit is None or len(self._first_bases) < limit:
             kept = {
                 name: {key: block.to("cpu", copy=True) for key, block in blocks.items()}
                 for name, blocks in current.items()
@@ -175,7 +179,7 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         }
 
     def _save(self) -> dict[str, Any]:
-        sampler = self._curvature.sampler.state_dict() if self._curvature else self._resumed
+        sampler = self._hessians.state_dict() if self._hessians else self._resumed
         basis = sampling.save_basis(self.basis)
         return {"basis": basis, "first_bases": self._first_bases, "sampler": sampler}
 
@@ -185,16 +189,5 @@ class HessianSpectrumPlugin(PlainState, SupervisedPlugin):
         self._first_bases = data["first_bases"]
 
 
-def _projection(strategy: Any) -> SubspaceProjectionPlugin | None:
+def _projection(strategy: Strategy) -> SubspaceProjectionPlugin | None:
     return next((plugin for plugin in strategy.plugins if isinstance(plugin, SubspaceProjectionPlugin)), None)
-
-
-def _density_figure(hessian: Hessian) -> Figure:
-    result = hessian_eigenthings.spectral_density(
-        hessian, num_runs=3, lanczos_steps=min(50, hessian.size), num_grid_points=1000, seed=0
-    )
-    figure = Figure(figsize=(6, 3.5), layout="constrained")
-    axes = figure.subplots()
-    axes.semilogy(result.grid.cpu(), torch.clamp(result.density.cpu(), min=1e-9))
-    axes.set(xlabel="eigenvalue", ylabel="density")
-    return figure

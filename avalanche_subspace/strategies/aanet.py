@@ -21,8 +21,6 @@ class AANet(PODNet):
             data after each epoch.
     """
 
-    __module__ = "avalanche_subspace.strategies"
-
     def __init__(self, *, aggregation_lr: float = 0.0, **kwargs: Any) -> None:
         check_range(0, aggregation_lr=aggregation_lr)
         super().__init__(**kwargs)

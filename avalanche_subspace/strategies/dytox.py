@@ -29,7 +29,6 @@ class DyTox(ExemplarStrategy):
         finetune_lr: the constant rate of the finetune, which trains the task block, tokens and heads.
     """
 
-    __module__ = "avalanche_subspace.strategies"
     _NETWORK = DyToxTransformer
     _HERDS_AUGMENTED = True
 

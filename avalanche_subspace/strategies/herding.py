@@ -6,12 +6,14 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from avalanche_subspace._flat import in_double
+
 MAX_PICKS = 1000
 
 
 def herd(features: Tensor, count: int) -> list[int]:
     """Up to ``count`` distinct rows, in an order whose running mean follows that of all unit features."""
-    units = F.normalize(features.to("cpu", torch.float64), dim=1)
+    units = F.normalize(in_double(features), dim=1)
     mean, count = units.mean(dim=0), min(count, len(units))
     target, picked = mean, dict[int, None]()
     for _ in range(MAX_PICKS):

@@ -30,7 +30,6 @@ class PODNet(ExemplarStrategy):
         finetune_lr: the constant rate of the finetune, which trains all proxies.
     """
 
-    __module__ = "avalanche_subspace.strategies"
     _NETWORK = PODResNet
 
     def __init__(

@@ -3,12 +3,17 @@ import torch
 from torch import nn
 from torch.func import functional_call, jacrev
 
-from avalanche_subspace.curvature.filters import KroneckerFilter
-from avalanche_subspace.curvature.kronecker import Layer, factorable_layers, second_moments
+from avalanche_subspace.curvature.kronecker import second_moments
+from avalanche_subspace.curvature.layers import Layer, factorable_layers
+from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace.steps.filters import KroneckerFilter
 
 
 def moments_of(model, x, repeats=1):
-    return second_moments(model, dict(model.named_parameters()), [lambda: [model(x)]] * repeats)
+    parameters = dict(model.named_parameters())
+    return second_moments(
+        factorable_layers(Weights(model), parameters), parameters, [lambda: [model(x)]] * repeats
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,4 +81,4 @@ def test_tied_wide_and_reparametrised_layers_are_not_factored():
     model = nn.ModuleDict({name: nn.Linear(3, 3) for name in ("plain", "tied", "twin", "normed")})
     model["twin"].weight, model["wide"] = model["tied"].weight, nn.Linear(6000, 1)
     nn.utils.parametrizations.weight_norm(model["normed"])
-    assert list(factorable_layers(model, dict(model.named_parameters()))) == ["plain"]
+    assert list(factorable_layers(Weights(model), dict(model.named_parameters()))) == ["plain"]

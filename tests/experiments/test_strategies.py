@@ -1,3 +1,5 @@
+import pickletools
+
 import pytest
 import torch
 
@@ -69,10 +71,10 @@ def test_checkpoints_name_only_stable_classes(tmp_path):
     content = (
         torch.load(tmp_path / "ours/seed-0/checkpoint.pt", weights_only=True)["pickle"].numpy().tobytes()
     )
-    assert b"avalanche_subspace.strategies" in content
-    assert not any(
-        f"avalanche_subspace.{name}.".encode() in content for name in ("strategies", "models", "host")
-    )
+    texts = (text for _, text, _ in pickletools.genops(content) if isinstance(text, str))
+    modules = {text.removeprefix("avalanche_subspace.") for text in texts if "avalanche_subspace" in text}
+    # These names are part of the stored format, so each must stay importable.
+    assert modules == {"strategies.aanet", "models.podnet", "plugins.eopc"}
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ def test_a_resumed_script_ends_as_an_unbroken_one(kind, options, tmp_path):
     assert outcomes[0] == outcomes[1]
 
 
-def test_only_public_names_are_stored():
+def test_the_names_that_a_checkpoint_holds():
+    """They are part of the stored format, so each must stay importable."""
     strategy = make(Replay, MLP(input_size=SIZE, width=8))
     strategy.train(split_blobs().train_stream)
     stored = pickle.dumps([strategy.model, strategy.plugins[:3], strategy.evaluator.metrics], protocol=2)
@@ -60,13 +61,13 @@ def test_only_public_names_are_stored():
         name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL" and "_subspace" in name
     }
     assert names == {
-        "avalanche_subspace SubspaceProjectionPlugin",
-        "avalanche_subspace HessianSpectrumPlugin",
-        "avalanche_subspace EOPCPlugin",
-        "avalanche_subspace.curvature Tracker",
-        "avalanche_subspace.models MLP",
-        "avalanche_subspace.metrics MaxForgetting",
-        "avalanche_subspace.metrics AverageIncrementalAccuracy",
+        "avalanche_subspace.plugins.projection SubspaceProjectionPlugin",
+        "avalanche_subspace.plugins.spectrum HessianSpectrumPlugin",
+        "avalanche_subspace.plugins.eopc EOPCPlugin",
+        "avalanche_subspace.curvature.tracker Tracker",
+        "avalanche_subspace.models.study MLP",
+        "avalanche_subspace.metrics.plugins MaxForgetting",
+        "avalanche_subspace.metrics.plugins AverageIncrementalAccuracy",
     }
 
 

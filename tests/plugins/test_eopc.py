@@ -11,10 +11,10 @@ from torch.utils.data import TensorDataset
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._flat import assign
+from avalanche_subspace.host.exemplars import Exemplars, classes_of
 from avalanche_subspace.host.replay import find_forward
 from avalanche_subspace.host.strategy import measuring
 from avalanche_subspace.models import MultiHeadMLP
-from avalanche_subspace.plugins.exemplars import Exemplars, classes_of
 from tests.helpers import (
     SIZE,
     Hooks,
@@ -184,7 +184,8 @@ def test_the_features_are_the_heads_input(head):
     strategy = strategy_for(network(head), [], Replay)
     strategy.train(split_blobs().train_stream)
     x = torch.randn(4, SIZE)
-    features, logits = find_forward(strategy, x, [0])(x, torch.zeros(4))
+    batch = [x, torch.zeros(4), torch.zeros(4)]
+    features, logits = find_forward(strategy, [batch])(batch)
     assert torch.equal(features, strategy.model[:-1](x))
     assert torch.equal(logits, strategy.model(x))
 
@@ -192,7 +193,8 @@ def test_the_features_are_the_heads_input(head):
 def test_a_weight_normalised_head_is_found():
     model, x = network(), torch.randn(4, SIZE)
     nn.utils.parametrizations.weight_norm(model[-1])
-    features, _ = find_forward(strategy_for(model, []), x, [0])(x, torch.zeros(4))
+    batch = [x, torch.zeros(4), torch.zeros(4)]
+    features, _ = find_forward(strategy_for(model, []), [batch])(batch)
     assert torch.equal(features, model[:-1](x))
 
 

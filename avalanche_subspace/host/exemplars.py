@@ -1,18 +1,21 @@
 """The samples that a path is fitted on: the memory, and as many of each class that it lacks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.host.batches import read_batch
+from avalanche_subspace.host.batches import is_batchable, read_batch
+from avalanche_subspace.host.objective import Collate, collate_of, largest_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
+from avalanche_subspace.host.strategy import Strategy
 from avalanche_subspace.paths.fitting import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
@@ -40,7 +43,14 @@ class Exemplars:
     from the experience, as are classes that came before, whose inputs may have changed.
     """
 
-    def __init__(self, strategy: Any, old_classes: set[Class], current: list[Class], batch_size: int) -> None:
+    def __init__(
+        self,
+        strategy: Strategy,
+        old_classes: set[Class],
+        current: list[Class],
+        batch_size: int,
+        collate: Collate | None = None,
+    ) -> None:
         self._device, self._batch_size = strategy.device, batch_size
         self._by_task = is_multi_task_module(strategy.model)
         memory = find_memory(strategy)()
@@ -60,6 +70,8 @@ class Exemplars:
             for choice in torch.randperm(len(indices[label]))[:quota].tolist()
         ]
         self._memory, self._fresh = memory, strategy.experience.dataset.train()
+        self._collate = collate_of(self._fresh, collate)
+        self._largest = largest_batch(strategy, self._collate)
         self._drawn = torch.tensor(drawn, dtype=torch.long)
         classes = stored + [current[index] for index in drawn]
         self._tasks = torch.tensor([task for task, _ in classes])
@@ -68,18 +80,19 @@ class Exemplars:
         self._nearest_mean, self._seed = predicts_by_nearest_mean(strategy), int(torch.randint(2**31, ()))
         self._is_old = torch.tensor([label in old_classes for label in stored] + [False] * len(drawn))
         self._old_classes, self._new_classes = old_classes, set(current) - old_classes
+        self.has_new_classes = bool(self._new_classes)
 
         seen = torch.tensor(sorted(old_classes | self._new_classes))
         self._unseen = torch.ones((seen.amax(dim=0) + 1).tolist(), dtype=torch.bool)
         self._unseen[seen[:, 0], seen[:, 1]] = False
-        self._example = self._read(torch.arange(min(len(classes), 8)))[0]
-        self._forward = find_forward(strategy, self._example, self._tasks.unique().tolist())
+        self._example = self._read(torch.arange(min(len(classes), self._largest or 8, 8)))[0]
+        self._forward = find_forward(strategy, [*map(self._example_of, self._tasks.unique().tolist())])
 
     def shuffled(self) -> Iterator[MemoryBatch]:
         for indices in torch.randperm(len(self._is_old)).split(self._batch_size):
             indices = indices.sort().values
-            x, labels = self._read(indices)
-            forward = partial(self._among_seen_classes, x, self._tasks[indices])
+            batch, labels = self._read(indices)
+            forward = partial(self._among_seen_classes, batch, self._tasks[indices])
             yield MemoryBatch(forward, labels, self._is_old[indices].to(self._device))
 
     def fixed(self) -> Iterator[MemoryBatch]:
@@ -95,7 +108,7 @@ class Exemplars:
     def _probe_batches(self) -> list[Tensor]:
         size = len(self._is_old)
         order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
-        return [indices.sort().values for indices in order.split(max(self._batch_size, 64))]
+        return [indices.sort().values for indices in order.split(self._largest or max(self._batch_size, 64))]
 
     @torch.no_grad()
     def probe_scores(self) -> Tensor:
@@ -107,8 +120,8 @@ class Exemplars:
         means, scores = self._class_means() if self._nearest_mean else None, []
         with private_randomness(self._seed):
             for indices in self._probe_batches():
-                x, labels = self._read(indices)
-                features, logits = self._among_seen_classes(_blended(x), self._tasks[indices])
+                (x, *rest), labels = self._read(indices)
+                features, logits = self._among_seen_classes([self._blended(x), *rest], self._tasks[indices])
                 if means is not None:
                     logits = (features @ means.T).masked_fill(means.isnan().any(dim=1), -torch.inf)
                 scores.append((logits.argmax(dim=1) == labels).cpu() * self._balance[indices])
@@ -139,8 +152,6 @@ class Exemplars:
 
         Found from gradients, so any head will do: fixed, growing, cosine or one for each task.
         """
-        if not self._new_classes:
-            return {}
         old, new = (
             self._rows_used(classes, parameters) for classes in (self._old_classes, self._new_classes)
         )
@@ -149,40 +160,81 @@ class Exemplars:
     def _rows_used(self, classes: set[Class], parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         total = torch.zeros((), device=self._device)
         for task in sorted({task for task, _ in classes}):
-            logits = self._forward(
-                self._example, torch.full((len(self._example),), task, device=self._device)
-            )[1]
+            logits = self._forward(self._example_of(task))[1]
             chosen = logits[:, sorted(label for owner, label in classes if owner == task)]
             total = total + (chosen * torch.randn_like(chosen)).sum()
         gradients = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
         return {
-            name: gradient.reshape(len(gradient), -1).ne(0).any(dim=1)
+            name: gradient.to_dense().reshape(len(gradient), -1).ne(0).any(dim=1)
             for name, gradient in zip(parameters, gradients, strict=True)
             if gradient.ndim
         }
 
-    def _among_seen_classes(self, x: Tensor, tasks: Tensor) -> tuple[Tensor, Tensor]:
-        features, logits = self._forward(x, tasks.to(self._device))
+    def _example_of(self, task: int) -> list[Any]:
+        if not self._by_task:
+            return self._example
+        return [*self._example[:-1], torch.full_like(self._example[-1], task)]
+
+    def _among_seen_classes(self, batch: list[Any], tasks: Tensor) -> tuple[Tensor, Tensor]:
+        features, logits = self._forward(batch)
         unseen = self._unseen[tasks].to(self._device)
         return features, logits[:, : unseen.shape[1]].masked_fill(unseen, -torch.inf)
 
-    def _read(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Inputs and labels at ascending ``indices``."""
+    def _read(self, indices: Tensor) -> tuple[list[Any], Tensor]:
+        """The batch at ascending ``indices``, laid out as the experience's own are, and its labels."""
         stored = len(self._is_old) - len(self._drawn)
-        sources = (
-            (self._memory, indices[indices < stored]),
-            (self._fresh, self._drawn[indices[indices >= stored] - stored]),
-        )
-        parts = [read_batch(dataset, rows, self._device)[:2] for dataset, rows in sources if len(rows)]
-        x, labels = (
-            torch.cat([part.to(self._device) for part in column]) for column in zip(*parts, strict=True)
-        )
-        return x, labels
+        sources = [
+            (dataset, rows)
+            for dataset, rows in (
+                (self._memory, indices[indices < stored]),
+                (self._fresh, self._drawn[indices[indices >= stored] - stored]),
+            )
+            if len(rows)
+        ]
+        tasks = self._tasks[indices]
+        if self._collate is default_collate and all(
+            is_batchable(data) for data in (self._memory, self._fresh)
+        ):
+            parts = (read_batch(dataset, rows, self._device) for dataset, rows in sources)
+            parts_tasks = tasks.split([len(rows) for _, rows in sources])
+            columns = zip(*map(self._laid_out, parts, parts_tasks), strict=True)
+            batch = [torch.cat([part.to(self._device) for part in column]) for column in columns]
+        else:
+            samples = (dataset[row] for dataset, rows in sources for row in rows.tolist())
+            laid_out = map(self._laid_out, samples, tasks.tolist())
+            batch = list(self._collate([self._typed(sample) for sample in laid_out]))
+        return batch, batch[1].to(self._device).flatten().long()
+
+    @cached_property
+    def _template(self) -> Sequence[Any]:
+        with private_randomness(0):
+            return self._fresh[0]
+
+    def _laid_out(self, fields: Sequence[Any], task: Any) -> list[Any]:
+        """A memory may lack the task label, as iCaRL's does, or have more, such as DER's logits."""
+        width = len(self._template)
+        return [*fields[:width], task][: max(width, 3 * (self._collate is default_collate))]
+
+    def _typed(self, sample: list[Any]) -> tuple[Any, ...]:
+        """Numbers and tensors do not collate together."""
+        x, *rest = sample
+        kinds = (isinstance(field, Tensor) for field in (*self._template[1:], 0))
+        return x, *(_as(field, tensor) for field, tensor in zip(rest, kinds, strict=False))
+
+    def _blended(self, x: Any) -> Any:
+        """Inputs that are not one tensor, or are padded by a collate function, stay as they are."""
+        if not isinstance(x, Tensor) or (self._largest is not None and not x.is_floating_point()):
+            return x
+        x = x.to(self._device)
+        others = x[torch.randperm(len(x))]
+        shares = MAX_BLEND * torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
+        if x.is_floating_point():
+            return x.lerp(others, shares.to(x.dtype))
+        # Tokens have no in-between.
+        return torch.where(torch.rand(x.shape, device=x.device) < shares, others, x)
 
 
-def _blended(x: Tensor) -> Tensor:
-    others = x[torch.randperm(len(x))]
-    shares = MAX_BLEND * torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
-    if x.is_floating_point():
-        return x.lerp(others, shares.to(x.dtype))
-    return torch.where(torch.rand(x.shape, device=x.device) < shares, others, x)  # Tokens have no in-between.
+def _as(field: Any, tensor: bool) -> Any:
+    if tensor:
+        return torch.as_tensor(field)
+    return field.item() if isinstance(field, Tensor) else field

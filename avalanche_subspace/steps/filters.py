@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, unflatten
-from avalanche_subspace.curvature.kronecker import Layer
+from avalanche_subspace.curvature.layers import Layer
 
 # From the curvature along a direction to the share of the change that passes there.
 Gain = Callable[[Tensor], Tensor]

@@ -1,0 +1,110 @@
+"""The objective of an Avalanche strategy: its own forward pass and criterion, on its current experience."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from avalanche.training.templates.problem_type import SupervisedProblem
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.curvature.loaders import differentiable_outputs
+from avalanche_subspace.curvature.normalisation import Kind, kind_of_loss
+from avalanche_subspace.curvature.objective import Samples
+from avalanche_subspace.curvature.second_order import SecondOrderLoss
+from avalanche_subspace.host.batches import is_batchable, read_batch
+from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward
+
+Collate = Callable[[list[Any]], Any]
+# The samples in each of the two batches that show how a loss combines samples.
+PROBE_ROWS = 16
+
+
+def collate_of(dataset: Any, given: Collate | None) -> Collate:
+    """``given`` is a ``collate_fn`` that was passed to ``strategy.train``."""
+    return given or getattr(dataset, "collate_fn", None) or default_collate
+
+
+def largest_batch(strategy: Strategy, collate: Collate) -> int | None:
+    """None for any size. Samples that are padded together, or trained on singly, may not stack."""
+    return None if collate is default_collate and strategy.train_mb_size > 1 else strategy.train_mb_size
+
+
+class StrategyObjective:
+    """Each row is one sample of the strategy's adapted data set."""
+
+    row_size = 1
+
+    def __init__(self, strategy: Strategy, collate: Collate | None = None) -> None:
+        self._strategy, self._dataset = strategy, strategy.adapted_dataset
+        self._collate = collate_of(self._dataset, collate)
+        self._largest = largest_batch(strategy, self._collate)
+        self._kind: Kind | None = None
+        self.population, self.batch_size = len(self._dataset), strategy.train_mb_size
+
+    def read(self, indices: Tensor) -> Samples:
+        if self._collate is default_collate and is_batchable(self._dataset):
+            device = self._strategy.device
+            samples = Samples.of([part.to(device) for part in read_batch(self._dataset, indices, device)])
+            return replace(samples, largest=self._largest)
+        items = [self._dataset[index] for index in indices.tolist()]
+
+        def batch(rows: Tensor) -> Any:
+            with private_randomness(0):  # A collate function may augment, and must do so alike each time.
+                return self._collate([items[row] for row in rows.tolist()])
+
+        return Samples(len(items), batch, largest=self._largest)
+
+    def with_loss_rules(self, samples: Samples) -> Samples:
+        alike = torch.ones(samples.count)
+        if self._largest != 1 and self._is_plain_mean(samples):
+            return replace(samples, weights=alike)
+        if self._kind is None and samples.count > 1:
+            self._kind = self._find_kind(samples)
+        if self._kind == "coupled":
+            return replace(samples, largest=self.batch_size, exact=True, weights=alike)
+        return replace(samples, summed=self._kind == "sum")
+
+    def outputs(self, batch: Any) -> list[Tensor]:
+        with self._after_forward(batch):
+            return differentiable_outputs(self._strategy.mb_output)
+
+    def loss(self, batch: Any) -> Tensor:
+        with self._after_forward(batch):
+            return self._strategy.criterion().sum()
+
+    @contextmanager
+    def _after_forward(self, batch: Any) -> Iterator[None]:
+        strategy = self._strategy
+        # The fixed seed makes even a model that samples in evaluation mode one fixed function.
+        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0):
+            strategy.mb_output = run_forward(strategy)
+            yield
+
+    def _is_plain_mean(self, samples: Samples) -> bool:
+        """The usual case needs no extra passes: cross-entropy with one counted label for each sample."""
+        strategy, criterion = self._strategy, self._strategy._criterion
+        stock = getattr(strategy.criterion, "__func__", None) is SupervisedProblem.criterion
+        if not stock or type(criterion) is not nn.CrossEntropyLoss or self._largest is not None:
+            return False
+        if criterion.weight is not None or criterion.reduction != "mean":
+            return False
+        with borrowed(strategy, samples.whole()):
+            labels = strategy.mb_y
+        return isinstance(labels, Tensor) and not (labels == criterion.ignore_index).any()
+
+    def _find_kind(self, samples: Samples) -> Kind:
+        """A loss that is "coupled" is taken on batches of exactly the training's size."""
+        rows = min(PROBE_ROWS, samples.count // 2, (self._largest or samples.count) // 2)
+        if not rows:
+            return "coupled"
+        trainable = (parameter for parameter in self._strategy.model.parameters() if parameter.requires_grad)
+        loss = SecondOrderLoss(self.loss, trainable, fast=False)
+        first, second = torch.arange(2 * rows).split(rows)
+        try:
+            return kind_of_loss(lambda each: loss.signature(samples.batch(each)), first, second)
+        except (RuntimeError, ValueError):  # The model or the loss takes no other size.
+            return "coupled"

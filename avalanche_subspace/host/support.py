@@ -1,0 +1,43 @@
+"""Which of Avalanche's strategies a plugin cannot serve, and why."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+from avalanche.training import supervised
+from avalanche.training.plugins import FromScratchTrainingPlugin, GDumbPlugin
+from avalanche.training.templates import SupervisedMetaLearningTemplate
+
+from avalanche_subspace.host.strategy import Strategy
+
+
+class Need(Enum):
+    """What a plugin asks of a strategy."""
+
+    STEPS = auto()
+    SEVERAL_EXPERIENCES = auto()
+    ONE_MODEL = auto()
+    FREE_WEIGHTS = auto()
+    CLASS_SCORES = auto()
+
+
+# For a strategy or one of its plugins: the needs that it cannot meet, and the reason.
+_LIMITS: list[tuple[Any, set[Need], str]] = [
+    (SupervisedMetaLearningTemplate, {Need.STEPS}, "updates the weights in inner and outer loops of its own"),
+    (supervised.StreamingLDA, set(Need), "takes no gradient steps"),
+    (supervised.ExpertGateStrategy, set(Need), "trains a separate network for each experience"),
+    (supervised.JointTraining, {Need.SEVERAL_EXPERIENCES}, "trains on all experiences at once"),
+    ((GDumbPlugin, FromScratchTrainingPlugin), {Need.ONE_MODEL}, "starts each experience from new weights"),
+    (supervised.PNNStrategy, {Need.ONE_MODEL}, "trains new columns for each experience, and freezes the old"),
+    (supervised.PackNet, {Need.FREE_WEIGHTS}, "fixes single weights, which this plugin would move"),
+    (supervised.SCR, {Need.CLASS_SCORES}, "trains a projection and no class scores"),
+    (supervised.FeatureReplay, {Need.CLASS_SCORES}, "stores features and no inputs"),
+]
+
+
+def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]) -> None:
+    for kind, unmet, reason in _LIMITS:
+        if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):
+            raise ValueError(
+                f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which {reason}."
+            )

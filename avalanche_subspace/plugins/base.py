@@ -1,0 +1,81 @@
+"""What all our plugins share: they refuse what they cannot serve, and never do nothing in silence."""
+
+import weakref
+from collections.abc import Sized
+from typing import Any, ClassVar
+
+import torch
+from avalanche.core import SupervisedPlugin
+from torch import Tensor, nn
+
+from avalanche_subspace._flat import widened
+from avalanche_subspace._state import PlainState
+from avalanche_subspace.curvature.weights import are_built
+from avalanche_subspace.host.objective import StrategyObjective
+from avalanche_subspace.host.strategy import Strategy
+from avalanche_subspace.host.support import Need, refuse_unsupported
+
+
+class Adapter(PlainState, SupervisedPlugin):
+    """A subclass that overrides one of these hooks calls it too."""
+
+    _NEEDS: ClassVar[tuple[Need, ...]] = ()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._checked = False
+        self._awaiting_step = False
+        # The strategy and the model of the latest training, and a fingerprint of the weights after it.
+        self._served: tuple[weakref.ref[Any], weakref.ref[Any], Tensor] | None = None
+
+    def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        refuse_unsupported(strategy, self, self._NEEDS)
+        if self._has_new_model(strategy):
+            self._meet_new_model()
+            self._checked = False
+        if not self._checked:
+            self._check(strategy)
+            self._checked = True
+
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        self._awaiting_step = Need.STEPS in self._NEEDS
+
+    def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
+        self._awaiting_step = False
+
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        loader = strategy.dataloader
+        if self._awaiting_step and strategy.train_epochs and (not isinstance(loader, Sized) or len(loader)):
+            raise RuntimeError(
+                f"{type(strategy).__name__} trained an experience without calling its plugins' before_update "
+                f"and after_update, so {type(self).__name__} did nothing. Call self._before_update() and "
+                "self._after_update() around each step of the optimiser."
+            )
+
+    def after_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        self._served = weakref.ref(strategy), weakref.ref(strategy.model), _fingerprint(strategy.model)
+
+    def _check(self, strategy: Strategy) -> None:
+        """Refuse, before the first training, what would fail later."""
+
+    def _meet_new_model(self) -> None:
+        raise ValueError(
+            f"This {type(self).__name__} has served another strategy, and what it keeps belongs to that "
+            "strategy's model. Make a new plugin for each model."
+        )
+
+    def _has_new_model(self, strategy: Strategy) -> bool:
+        if self._served is None:
+            return False
+        served, model, fingerprint = self._served
+        same = served() is strategy or model() is strategy.model
+        return not (same or torch.equal(fingerprint, _fingerprint(strategy.model)))
+
+
+def objective_of(strategy: Strategy, train_arguments: dict[str, Any]) -> StrategyObjective:
+    return StrategyObjective(strategy, train_arguments.get("collate_fn"))
+
+
+def _fingerprint(model: nn.Module) -> Tensor:
+    sums = [widened(parameter.detach()).sum() for parameter in model.parameters() if are_built([parameter])]
+    return torch.stack([total.to(sums[0]) for total in sums]).cpu() if sums else torch.zeros(0)

@@ -1,0 +1,126 @@
+"""Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning" (ICLR 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_subspace._checks import check_range
+from avalanche_subspace._flat import cast_like, grown, in_double, widened
+from avalanche_subspace.curvature import factors
+from avalanche_subspace.curvature.layers import factorable_layers
+from avalanche_subspace.curvature.loaders import Forward
+from avalanche_subspace.curvature.objective import Objective
+from avalanche_subspace.curvature.weights import Patterns, are_built
+from avalanche_subspace.steps.filtering import FilteringMethod
+from avalanche_subspace.steps.filters import DiagonalFilter, Filter, InputFilter
+
+
+def as_thresholds(threshold: float | Sequence[float]) -> list[float]:
+    shares = list(threshold) if isinstance(threshold, Sequence) else [threshold]
+    if not shares:
+        raise ValueError("threshold must have at least one value")
+    for share in shares:
+        check_range(0, 1, threshold=share)
+    return shares
+
+
+class GPM(FilteringMethod):
+    """Keep a basis of each layer's past inputs, and change no layer's response to it.
+
+    This is the gradient projection memory of Saha, Garg and Roy (ICLR 2021). It is used as
+    ``Protection`` is.
+
+    Args:
+        model: the model to protect.
+        threshold: the share of a task's input energy that the basis must hold. A list has one for each
+            linear or convolutional layer in the model's order, and its last serves the rest.
+        samples: the number of a task's samples that extend the basis.
+        parameters: names or patterns of the parameters to protect. By default, all that a task uses.
+        freeze_statistics: whether BatchNorm keeps, and trains with, the first task's statistics.
+        forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
+
+    Attributes:
+        treatment: for each parameter, ``"inputs"``, ``"diagonal"`` (what a task has used is fixed) or
+            ``"free"``. ``remember`` fills it.
+
+    Examples:
+        >>> gpm = GPM(model, threshold=0.97)
+        >>> with gpm.attach(optimizer):
+        ...     for loader in tasks:
+        ...         train(model, optimizer, loader)
+        ...         gpm.remember(loader)
+        >>> gpm.free_share < 1
+        True
+    """
+
+    _NAME = "GPM"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        threshold: float | Sequence[float] = (0.95, 0.99),
+        samples: int = 300,
+        parameters: Patterns = None,
+        freeze_statistics: bool = True,
+        forward: Forward | None = None,
+    ) -> None:
+        super().__init__(model, samples, parameters, freeze_statistics, forward)
+        self.threshold = as_thresholds(threshold)
+
+    def _check(self) -> None:
+        super()._check()
+        chosen = self._weights.chosen(self.parameters)
+        if not are_built(chosen.values()):
+            return
+        if not (layers := factorable_layers(self._weights, chosen)):
+            raise ValueError("GPM found no linear or convolutional layer to protect")
+        if len(self.threshold) > max(len(layers), 2):
+            raise ValueError(
+                f"threshold has {len(self.threshold)} values, for the layers {', '.join(layers)}"
+            )
+
+    def _remember(self, objective: Objective, seed: int) -> None:
+        moments, layers = self._moments(objective, seed), self._kept.setdefault("layers", {})
+        for index, (name, layer) in enumerate(moments.layers.items()):
+            energy = moments.inputs[name]
+            kept = layers.setdefault(name, {"bias": layer.bias, "projector": torch.zeros_like(energy)})
+            factors.make_room_for_bias(kept, "projector", layer)
+            threshold = self.threshold[min(index, len(self.threshold) - 1)]
+            kept["projector"] = _extended(grown(kept["projector"], energy.shape), energy, threshold)
+        used = self._weights.by_group({name: d[None] > 0 for name, d in moments.diagonal.items()})
+        fixed = self._kept.setdefault("fixed", {})
+        for name, [mask] in used.items():
+            fixed[name] = mask | grown(fixed.get(name, mask), mask.shape).to(mask)
+
+    def _make_filters(self) -> dict[str, Filter]:
+        filters: dict[str, Filter] = {}
+        for name, whole, kept in factors.live_layers(self._kept, self._weights):
+            layer, columns = whole.trainable()
+            if layer.parameters:
+                projector = factors.fitted(kept["projector"], whole, 2)
+                if layer != whole:
+                    # The basis without the frozen columns spans this, though it is no longer orthonormal.
+                    part = projector[:, columns, columns]
+                    projector = _extended(torch.zeros_like(part), part, threshold=1.0)
+                filters[name] = InputFilter(layer, projector)
+        groups = self._weights.groups()
+        for name, mask in self._kept.get("fixed", {}).items():
+            if name in groups:
+                parameters, shape = groups[name]
+                filters[name] = DiagonalFilter(parameters, (~grown(mask, shape)).to(widened(parameters[0])))
+        return filters
+
+
+def _extended(projector: Tensor, energy: Tensor, threshold: float) -> Tensor:
+    """Add the leading directions of what ``projector`` leaves, until it holds that share of the energy."""
+    held, moment = in_double(projector), in_double(energy)
+    rest = torch.eye(held.shape[1], dtype=held.dtype) - held
+    values, vectors = torch.linalg.eigh(rest @ moment @ rest)
+    # They ascend, so the running sum is the energy left out if this direction is not added.
+    allowed = max(1 - threshold, 1e-6) * moment.diagonal(dim1=1, dim2=2).sum(dim=1, keepdim=True)
+    added = vectors * (values.cumsum(dim=1) > allowed)[:, None, :]
+    # Rounding errors for inputs that are always 0 would lead to subnormal numbers, which are slow.
+    return cast_like(F.hardshrink(held + added @ added.mT, 1e-12), energy)
