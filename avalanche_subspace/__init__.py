@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_subspace.curvature.spectrum import hessian_spectrum as hessian_spectrum
+    from avalanche_subspace.paths.curvature_path import CurvaturePath as CurvaturePath
+    from avalanche_subspace.plugins.curvature_path import CurvaturePathPlugin as CurvaturePathPlugin
     from avalanche_subspace.plugins.eopc import EOPCPlugin as EOPCPlugin
     from avalanche_subspace.plugins.gpm import GPMPlugin as GPMPlugin
     from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin as SubspaceProjectionPlugin
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from avalanche_subspace.steps.protection import Protection as Protection
 
 _MODULES = {
+    "CurvaturePath": "paths.curvature_path",
+    "CurvaturePathPlugin": "plugins.curvature_path",
     "EOPCPlugin": "plugins.eopc",
     "GPM": "steps.gpm",
     "GPMPlugin": "plugins.gpm",

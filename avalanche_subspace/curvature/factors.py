@@ -4,18 +4,18 @@ It is plain data, which checkpoints hold as it is:
 
     {"layers": {name: {"bias": bool, "count": n, "outputs": ΣG, "inputs": ΣA}}, "diagonal": {name: Σd}}
 
-Each term is scaled to a mean eigenvalue of 1 before it is added.
+Each term is scaled to a mean eigenvalue of 1 before it is added. ``lowrank`` has the forms of a factor.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+import torch
 
-from avalanche_subspace._flat import grown
+from avalanche_subspace.curvature import lowrank
 from avalanche_subspace.curvature.kronecker import Moments
 from avalanche_subspace.curvature.layers import Layer
+from avalanche_subspace.curvature.lowrank import Factor
 from avalanche_subspace.curvature.weights import Weights
 
 Factors = dict[str, dict[str, Any]]
@@ -27,10 +27,13 @@ def add_task(factors: Factors, moments: Moments, weights: Weights) -> Factors:
         make_room_for_bias(kept, "inputs", layer)
         kept["count"] = kept.get("count", 0) + 1
         for side, factor in (("outputs", moments.outputs[name]), ("inputs", moments.inputs[name])):
-            _add_scaled(kept, side, factor, factor.diagonal(dim1=1, dim2=2).mean())
+            term = lowrank.normalised(factor)
+            kept[side] = lowrank.total([kept[side], term]) if side in kept else term
     rows = {name: diagonal[None] for name, diagonal in moments.diagonal.items()}
     for name, [diagonal] in weights.by_group(rows).items():
-        _add_scaled(factors.setdefault("diagonal", {}), name, diagonal, diagonal.mean())
+        sums, mean = factors.setdefault("diagonal", {}), diagonal.mean()
+        term = diagonal / mean if mean > 0 else diagonal
+        sums[name] = lowrank.total([sums[name], term]) if name in sums else term
     return factors
 
 
@@ -41,13 +44,14 @@ def layers_with_bias(factors: Factors) -> set[str]:
 def make_room_for_bias(kept: dict[str, Any], key: str, layer: Layer) -> None:
     """For a bias that was frozen in earlier tasks, and trains now."""
     if layer.bias and not kept["bias"]:
-        kept.update({"bias": True, key: F.pad(kept[key], (1, 0, 1, 0))})
+        kept.update({"bias": True, key: lowrank.with_leading_zero(kept[key])})
 
 
-def fitted(matrix: Tensor, layer: Layer, side: int) -> Tensor:
-    """A kept factor on the layer's device, with zeros where its outputs (1) or inputs (2) have grown."""
-    shape = layer.shape
-    return grown(matrix, (shape[0], shape[side], shape[side])).to(layer.module.weight.device)
+def sides(kept: dict[str, Any], columns: slice, device: torch.device) -> tuple[Factor, Factor]:
+    """A layer's summed output factor, and its input factor for these columns."""
+    return lowrank.moved(kept["outputs"], device), lowrank.moved(
+        lowrank.part(kept["inputs"], columns), device
+    )
 
 
 def live_layers(factors: Factors, weights: Weights) -> Iterator[tuple[str, Layer, dict[str, Any]]]:
@@ -55,8 +59,3 @@ def live_layers(factors: Factors, weights: Weights) -> Iterator[tuple[str, Layer
     for name, kept in factors.get("layers", {}).items():
         if name in modules:
             yield name, Layer(modules[name], kept["bias"]), kept
-
-
-def _add_scaled(totals: dict[str, Any], key: str, term: Tensor, scale: Tensor) -> None:
-    term = term / scale if scale > 0 else term
-    totals[key] = term + grown(totals[key], term.shape).to(term) if key in totals else term

@@ -11,6 +11,9 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+# Runs the model on one batch, and gives its differentiable outputs.
+Pass = Callable[[], Sequence[Tensor]]
+
 
 @dataclass(frozen=True)
 class Samples:

@@ -1,7 +1,7 @@
 """From an objective to what the solvers and the Kronecker factors draw their samples from."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.curvature import memory
 from avalanche_subspace.curvature.graphs import leaves_behind
 from avalanche_subspace.curvature.hessian import HessianSampler
-from avalanche_subspace.curvature.objective import Objective, Samples
+from avalanche_subspace.curvature.objective import Objective, Pass, Samples
 from avalanche_subspace.curvature.subspace import Subspace
 from avalanche_subspace.curvature.weights import Weights, are_built
 
@@ -34,7 +34,7 @@ def spread(population: int, count: int) -> Tensor:
     return torch.linspace(0, population - 1, min(count, population), dtype=torch.float64).long()
 
 
-def output_passes(objective: Objective, samples: int, seed: int) -> list[Callable[[], list[Tensor]]]:
+def output_passes(objective: Objective, samples: int, seed: int, largest: int = MAX_PASS) -> list[Pass]:
     """For each batch of a draw of samples, a function that reads it and gives the model's outputs."""
 
     def outputs(indices: Tensor) -> list[Tensor]:
@@ -42,7 +42,7 @@ def output_passes(objective: Objective, samples: int, seed: int) -> list[Callabl
 
     order = torch.randperm(objective.population, generator=torch.Generator().manual_seed(seed + 1))
     drawn = order[: -(-samples // objective.row_size)]
-    return [partial(outputs, indices) for indices in drawn.split(min(objective.batch_size, MAX_PASS))]
+    return [partial(outputs, indices) for indices in drawn.split(min(objective.batch_size, largest))]
 
 
 def check_room(weights: Weights, patterns: Sequence[str] | None, k: int, vectors: int) -> None:

@@ -12,7 +12,9 @@ Patterns = str | Sequence[str] | None
 # The parameters behind one name, and their shape when joined.
 Group = tuple[list[Tensor], torch.Size]
 
-_WRAPPER_NAMES = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)(\.|$)")
+# What torch.compile, activation checkpointing and PEFT put into names.
+_WRAPPERS = r"_orig_mod|_checkpoint_wrapped_module|base_model\.model|base_layer|modules_to_save\.\w+"
+_WRAPPER_NAMES = re.compile(rf"(^|(?<=\.))({_WRAPPERS})(\.|$)")
 
 
 def as_patterns(parameters: Patterns) -> list[str] | None:
@@ -30,7 +32,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 class Weights:
-    """The names are those of the bare model, whether or not it is compiled or distributed."""
+    """The names are those of the bare model, whether or not it is compiled, distributed or adapted."""
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
@@ -50,6 +52,9 @@ class Weights:
 
     def parameters(self) -> dict[str, Tensor]:
         return {self._name(name): parameter for name, parameter in self.model.named_parameters()}
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {self._name(name): buffer for name, buffer in self.model.named_buffers()}
 
     def modules(self) -> dict[str, nn.Module]:
         return {self._name(name): module for name, module in self.model.named_modules()}

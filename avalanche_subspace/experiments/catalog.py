@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).parents[1]
 def shipped() -> dict[str, Path]:
     # A wheel has them inside the package, and a checkout beside it.
     folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(folder.rglob("*.yaml"))}
 
 
 def find_config(name: str) -> Path:

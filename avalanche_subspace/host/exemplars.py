@@ -16,7 +16,7 @@ from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.objective import Collate, collate_of, largest_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.host.strategy import Strategy
-from avalanche_subspace.paths.fitting import MemoryBatch
+from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
 # A class is a task label and a class id. With one head for all tasks, the task label is always 0.

@@ -1,6 +1,18 @@
-"""What every family of paths offers."""
+"""What every family of paths offers, and what it is fitted on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
+
+
+@dataclass(frozen=True)
+class MemoryBatch:
+    """``forward`` runs the live model on these samples, and gives their features and logits."""
+
+    forward: Callable[[], tuple[Tensor, Tensor]]
+    labels: Tensor
+    is_old: Tensor
 
 
 class Path:

@@ -1,7 +1,7 @@
 """EOPC from start to finish: choose a start, fit a path on the memory, and stop somewhere along it."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,10 +11,11 @@ from tqdm.auto import tqdm
 
 from avalanche_subspace._flat import flatten, widened
 from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.curvature.weights import Weights
 from avalanche_subspace.paths import fitting
-from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.base import MemoryBatch, Path
+from avalanche_subspace.paths.closed_form import path_on_memory
 from avalanche_subspace.paths.ends import Ends
-from avalanche_subspace.paths.fitting import MemoryBatch
 from avalanche_subspace.paths.pictures import Landscape
 from avalanche_subspace.paths.selection import Probes, Selection
 from avalanche_subspace.paths.settings import PathSettings
@@ -51,13 +52,13 @@ class Outcome:
 
 
 def connect(
+    model: Weights,
     ends: Ends,
     memory: Memory,
     settings: PathSettings,
     *,
     plane_points: int | None,
     progress: bool,
-    make_path: Callable[[Ends, PathSettings], Path] = fitting.make_path,
 ) -> Outcome:
     """The model is left at the path's end. With ``plane_points`` at None, no landscape is measured."""
     before, rows, landscape = memory.accuracies(), {}, None
@@ -68,7 +69,10 @@ def connect(
     try:
         selection = Selection(ends, rows, settings, memory.probes(before["old"]))
         chosen = selection.choose_start()
-        path = make_path(ends, chosen)
+        if settings.family == "curvature":
+            path = path_on_memory(model, ends, memory.fixed())
+        else:
+            path = fitting.make_path(ends, chosen)
         epochs, total = fitting.fit(path, ends, memory.shuffled, chosen), fitting.total_epochs(path, chosen)
         losses = list(tqdm(epochs, "EOPC", total, leave=False, unit="epoch", disable=not progress))
         if plane_points is not None:

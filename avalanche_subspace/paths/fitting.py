@@ -1,14 +1,13 @@
 """Fit a path so that it keeps the old classes early on, and all of them from the switch point."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, widened
-from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
 from avalanche_subspace.paths.ends import Ends
@@ -16,15 +15,6 @@ from avalanche_subspace.paths.fourier import FourierPath
 from avalanche_subspace.paths.settings import PathSettings
 
 GRID_RANGE = (0.1, 0.95)
-
-
-@dataclass(frozen=True)
-class MemoryBatch:
-    """``forward`` runs the live model on these samples, and gives their features and logits."""
-
-    forward: Callable[[], tuple[Tensor, Tensor]]
-    labels: Tensor
-    is_old: Tensor
 
 
 def straight_line(ends: Ends) -> Path:

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from avalanche_subspace._checks import check_choice, check_counts, check_range
 
-Family = Literal["fourier", "line", "chain", "bezier", "bezier2", "simplex"]
+Family = Literal["fourier", "line", "chain", "bezier", "bezier2", "simplex", "curvature"]
 RadiusUnit = Literal["relative", "absolute"]
 HeadStart = Literal["auto", "trained", "previous", "kaiming", "xavier", "uniform", "normal"]
 LateLoss = Literal["all", "new", "old+new"]

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace.paths import fitting
-from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.ends import Ends, snapshot
-from avalanche_subspace.paths.fitting import MemoryBatch
 from avalanche_subspace.paths.pictures import Landscape, Plane
 from avalanche_subspace.paths.settings import Family, PathSettings
 

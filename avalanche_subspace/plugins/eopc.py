@@ -15,6 +15,7 @@ from avalanche_subspace.host.objective import Collate
 from avalanche_subspace.host.replay import check_classifies, find_memory
 from avalanche_subspace.host.strategy import Strategy, measuring, publish
 from avalanche_subspace.host.support import Need
+from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends, snapshot
 from avalanche_subspace.paths.eopc import Outcome, connect
@@ -44,7 +45,8 @@ class EOPCPlugin(Adapter):
         recipe: where the settings left at None come from: our ``"default"``, the ``"paper"``, or
             its authors' ``"code"``. docs/eopc.md has the values.
         family: ``"fourier"``, or a path to compare it with: the straight ``"line"``, a polygonal
-            ``"chain"``, a ``"bezier"`` curve, one with two bends (``"bezier2"``), or a ``"simplex"``.
+            ``"chain"``, a ``"bezier"`` curve, one with two bends (``"bezier2"``), a ``"simplex"``, or
+            the ``"curvature"`` path, which needs no fit. The line has done as well as any of them.
         switch_point: λ*, from 0 (the previous model) to 1 (the new one). The loss changes from old
             classes to all here, and the points are averaged around it. ``"auto"`` chooses it
             for each experience, and may keep the new model.
@@ -175,7 +177,14 @@ class EOPCPlugin(Adapter):
         with private_randomness(derived_seed("eopc", experience)), measuring(strategy.model):
             exemplars = Exemplars(strategy, self._seen, current, batch_size, collate)
             try:
-                return connect(ends, exemplars, settings, plane_points=plane_points, progress=self.progress)
+                return connect(
+                    AvalancheWeights(strategy.model),
+                    ends,
+                    exemplars,
+                    settings,
+                    plane_points=plane_points,
+                    progress=self.progress,
+                )
             except FloatingPointError as error:
                 raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
 

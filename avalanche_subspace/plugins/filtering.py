@@ -6,6 +6,7 @@ from torch import nn
 
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._isolation import derived_seed
+from avalanche_subspace.curvature.loaders import Data, Forward
 from avalanche_subspace.curvature.weights import Patterns, as_patterns
 from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
 from avalanche_subspace.host.support import Need
@@ -31,15 +32,28 @@ class FilteringPlugin(Adapter):
         self._method: FilteringMethod | None = None
         self._frozen: list[nn.Module] = []
 
+    def remember(self, model: nn.Module, batches: Data, *, forward: Forward | None = None) -> None:
+        """Protect what a pretrained model does on this data, from the first experience on.
+
+        Args:
+            model: the model that the strategy will train.
+            batches: any iterable of batches, such as a ``DataLoader``.
+            forward: ``forward(model, batch)`` gives the outputs. By default the model gets the batch's
+                first element. A model with task heads needs it, for example to run its backbone alone.
+        """
+        method = self._bound(model)
+        method.remember(batches, forward=forward)
+        self._keep(method)
+
     def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._frozen = [norm.eval() for norm in self._bound(strategy)._norms() if norm.training]
+        self._frozen = [norm.eval() for norm in self._bound(strategy.model)._norms() if norm.training]
 
     def before_update(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._bound(strategy)._before_step()
+        self._bound(strategy.model)._before_step()
 
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_update(strategy)
-        self._bound(strategy)._after_step()
+        self._bound(strategy.model)._after_step()
 
     def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         while self._frozen:
@@ -48,26 +62,29 @@ class FilteringPlugin(Adapter):
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
         self._method = None  # Made anew, so that a setting that was changed meanwhile counts.
-        method, experience = self._bound(strategy), strategy.clock.train_exp_counter
+        method, experience = self._bound(strategy.model), strategy.clock.train_exp_counter
         with naming_the_step(strategy):
             method._remember_task(objective_of(strategy, kwargs), derived_seed(method._NAME, experience))
-        self._load(
-            {key: value for key, value in method.state_dict().items() if key not in ("version", "method")}
-        )
+        self._keep(method)
         filters, tag = method._current_filters(), method._NAME
         values = {f"{tag}_free_share/{name or 'model'}": each.free_share for name, each in filters.items()}
         publish(strategy, self, values | {f"{tag}/free_share": method.free_share}, experience)
 
     def _check(self, strategy: Strategy) -> None:
         if not self._state["kept"]:
-            self._bound(strategy)._check()
+            self._bound(strategy.model)._check()
 
-    def _bound(self, strategy: Strategy) -> FilteringMethod:
-        if self._method is None or self._method._weights.model is not strategy.model:
+    def _bound(self, model: nn.Module) -> FilteringMethod:
+        if self._method is None or self._method._weights.model is not model:
             settings = {name: getattr(self, name) for name in self._SETTINGS}
-            self._method = self._METHOD(AvalancheWeights(strategy.model), **settings)
+            self._method = self._METHOD(AvalancheWeights(model), **settings)
             self._method._restore(self._state)
         return self._method
+
+    def _keep(self, method: FilteringMethod) -> None:
+        self._load(
+            {key: value for key, value in method.state_dict().items() if key not in ("version", "method")}
+        )
 
     def _save(self) -> dict[str, Any]:
         return self._state

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from avalanche_subspace.curvature.lowrank import RANK
 from avalanche_subspace.curvature.weights import Patterns
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 from avalanche_subspace.steps.protection import Protection, check_settings
@@ -22,6 +23,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         parameters: names or patterns of the parameters to protect. By default, all but the task heads.
         freeze_statistics: whether BatchNorm keeps, and trains with, the first experience's statistics.
         fast_kernels: for the Hessian, whether to use our quicker second derivatives of common layers.
+        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
 
     Attributes:
         treatment: for each parameter, ``"kronecker"``, ``"diagonal"``, ``"hessian"`` or ``"free"``.
@@ -44,6 +46,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         "parameters",
         "freeze_statistics",
         "fast_kernels",
+        "rank",
     )
     _METHOD = Protection
 
@@ -58,11 +61,13 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         parameters: Patterns = None,
         freeze_statistics: bool = True,
         fast_kernels: bool = True,
+        rank: int | None = RANK,
     ) -> None:
         super().__init__(samples, parameters, freeze_statistics)
-        check_settings(strength, projection, curvature, k)
+        check_settings(strength, projection, curvature, k, rank)
         self.strength = strength
         self.projection = projection
         self.curvature = curvature
         self.k = k
         self.fast_kernels = fast_kernels
+        self.rank = rank

@@ -17,6 +17,7 @@ from avalanche_subspace.curvature import kronecker
 from avalanche_subspace.curvature.factors import layers_with_bias
 from avalanche_subspace.curvature.loaders import Criterion, Data, Forward, as_objective
 from avalanche_subspace.curvature.objective import Objective
+from avalanche_subspace.curvature.sampling import output_passes
 from avalanche_subspace.curvature.weights import Patterns
 from avalanche_subspace.steps import statistics
 from avalanche_subspace.steps.attaching import StepMethod
@@ -84,6 +85,7 @@ class FilteringMethod(StepMethod):
     # What a subclass defines.
 
     _NAME: str
+    rank: int | None = None
 
     def _remember(self, objective: Objective, seed: int) -> None:
         raise NotImplementedError
@@ -93,12 +95,13 @@ class FilteringMethod(StepMethod):
 
     def _check(self) -> None:
         """Refuse what would fail at the end of the first task."""
-        kronecker.check_room(self._weights, self.parameters, self._NAME)
+        kronecker.check_room(self._weights, self.parameters, self._NAME, self.rank)
 
     # Remembering.
 
     def _remember_batches(self, batches: Data, forward: Forward | None, criterion: Criterion | None) -> None:
-        if self._untouched_since is not None and not torch.equal(self._untouched_since, self._fingerprint()):
+        then = self._untouched_since
+        if then is not None and len(now := self._fingerprint()) == len(then) and not torch.equal(then, now):
             warnings.warn(
                 f"The weights have changed since the last remember(), but {self._NAME} saw no step, so that "
                 "training was not protected. Call attach() on every optimiser that you use.",
@@ -125,9 +128,16 @@ class FilteringMethod(StepMethod):
         self._unmeasured = {n for n, p in named.items() if not p.requires_grad and id(p) not in measured}
         self._attachments_changed()
 
-    def _moments(self, objective: Objective, seed: int) -> kronecker.Moments:
-        with_bias = layers_with_bias(self._kept)
-        return kronecker.measure(objective, self._weights, self.parameters, self.samples, seed, with_bias)
+    def _moments(self, objective: Objective, seed: int, *, merge_adapters: bool = False) -> kronecker.Moments:
+        return kronecker.measure(
+            output_passes(objective, self.samples, seed),
+            self._weights,
+            self.parameters,
+            seed,
+            with_bias=layers_with_bias(self._kept),
+            rank=self.rank,
+            merge_adapters=merge_adapters,
+        )
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._kept = tree_map_only(Tensor, lambda tensor: tensor, state["kept"])
@@ -159,7 +169,8 @@ class FilteringMethod(StepMethod):
                     yield name or "the model itself"
 
     def _fingerprint(self) -> Tensor:
-        sums = [widened(parameter.detach()).sum().cpu() for parameter in self._measured_parameters()]
+        filtered = (p for each in self._current_filters().values() for p in each.parameters)
+        sums = [widened(parameter.detach()).sum().cpu() for parameter in filtered]
         return torch.stack(sums) if sums else torch.zeros(0)
 
     # Stepping.
@@ -215,16 +226,18 @@ class FilteringMethod(StepMethod):
         if not (before := self._before):
             return
         self._before = {}
-        changes = {parameter: widened(parameter) - then for parameter, then in before.items()}
         with full_precision(next(iter(before)).device):
+            # One filter at a time, so that only one layer's change is ever held.
             for each in self._filters.values():
-                changes.update(zip(each.parameters, each([changes[p] for p in each.parameters]), strict=True))
-        for parameter, change in changes.items():
-            if not parameter.requires_grad:
-                continue
-            if parameter.element_size() >= 4:
-                torch.add(before[parameter], change, out=parameter)
-                continue
-            # Rounding to 16 bits would move the weights in protected directions, so its error is carried on.
-            wanted = before[parameter] + change + self._rounding.get(parameter, 0)
-            self._rounding[parameter] = wanted - parameter.copy_(wanted)
+                changes = each([widened(parameter) - before[parameter] for parameter in each.parameters])
+                for parameter, change in zip(each.parameters, changes, strict=True):
+                    if parameter.requires_grad:
+                        self._move(parameter, before[parameter], change)
+
+    def _move(self, parameter: Tensor, before: Tensor, change: Tensor) -> None:
+        if parameter.element_size() >= 4:
+            torch.add(before, change, out=parameter)
+            return
+        # Rounding to 16 bits would move the weights in protected directions, so its error is carried on.
+        wanted = before + change + self._rounding.get(parameter, 0)
+        self._rounding[parameter] = wanted - parameter.copy_(wanted)

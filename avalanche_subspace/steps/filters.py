@@ -1,16 +1,16 @@
 """Linear maps that take protected directions out of a weight change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten, unflatten
+from avalanche_subspace._flat import flatten, unflatten, widened
+from avalanche_subspace.curvature import lowrank
+from avalanche_subspace.curvature.bases import Basis, Gain, KroneckerMap, eigenbasis, joint_basis
 from avalanche_subspace.curvature.layers import Layer
-
-# From the curvature along a direction to the share of the change that passes there.
-Gain = Callable[[Tensor], Tensor]
+from avalanche_subspace.curvature.lora import LoRA
+from avalanche_subspace.curvature.lowrank import Factor
 
 
 class Filter(Protocol):
@@ -26,15 +26,48 @@ class KroneckerFilter:
 
     kind = "kronecker"
 
-    def __init__(self, layer: Layer, outputs: Tensor, inputs: Tensor, gain: Gain) -> None:
-        (left_values, self._left), (right_values, self._right) = map(torch.linalg.eigh, (outputs, inputs))
-        self._gains = gain(left_values.clamp(min=0)[:, :, None] * right_values.clamp(min=0)[:, None, :])
+    def __init__(self, layer: Layer, outputs: Factor, inputs: Factor, gain: Gain) -> None:
+        self._map = KroneckerMap(eigenbasis(outputs), eigenbasis(inputs), gain)
         self._layer, self.parameters = layer, layer.parameters
-        self.free_share = self._gains.mean().item()
+        self.free_share = self._map.passing_share(*layer.shape[1:])
 
     def __call__(self, changes: Sequence[Tensor]) -> Sequence[Tensor]:
-        rotated = self._left.mT @ self._layer.join(changes).to(self._gains) @ self._right
-        return self._layer.split(self._left @ rotated.mul_(self._gains) @ self._right.mT)
+        return self._layer.split(self._map(self._layer.join(changes)))
+
+
+class LoRAFilter:
+    """For an adapter B·A on a layer with the curvature ``outputs`` ⊗ ``inputs``.
+
+    A change of A moves the merged weight by B·ΔA, and one of B by ΔB·A. Each is filtered with the
+    curvature per unit of that movement, so the result does not depend on how the product is split.
+    """
+
+    kind = "kronecker"
+    _DAMPING = 1e-4
+
+    def __init__(self, adapter: LoRA, outputs: Factor, inputs: Factor, gain: Gain) -> None:
+        self._outputs, self._inputs, self._gain = outputs, inputs, gain
+        self._left, self._right = eigenbasis(outputs), eigenbasis(inputs)
+        self.parameters = [adapter.down, adapter.up]
+        self.free_share = KroneckerMap(self._left, self._right, gain).passing_share(
+            self._left.side, self._right.side
+        )
+
+    def __call__(self, changes: Sequence[Tensor]) -> Sequence[Tensor]:
+        down, up = (widened(parameter.detach()).flatten(1)[None] for parameter in self.parameters)
+        maps = (
+            KroneckerMap(self._within(up, self._outputs), self._right, self._gain),
+            KroneckerMap(self._left, self._within(down.mT, self._inputs), self._gain),
+        )
+        return [
+            each(change.flatten(1)[None]).view_as(change) for each, change in zip(maps, changes, strict=True)
+        ]
+
+    def _within(self, columns: Tensor, factor: Factor) -> Basis:
+        """The factor on the span of ``columns``. Where they are zero, as a fresh B is, it has the value 1."""
+        columns = columns / columns.norm().clamp(min=1e-30)
+        seen = lowrank.seen_through(factor, columns.to(lowrank.roots_or_whole(factor)))
+        return joint_basis((columns.mT @ columns).to(seen), seen, self._DAMPING)
 
 
 class InputFilter:

@@ -100,7 +100,8 @@ class GPM(FilteringMethod):
         for name, whole, kept in factors.live_layers(self._kept, self._weights):
             layer, columns = whole.trainable()
             if layer.parameters:
-                projector = factors.fitted(kept["projector"], whole, 2)
+                count, _, side = whole.shape
+                projector = grown(kept["projector"], (count, side, side)).to(layer.module.weight.device)
                 if layer != whole:
                     # The basis without the frozen columns spans this, though it is no longer orthonormal.
                     part = projector[:, columns, columns]

@@ -1,30 +1,39 @@
 """Keep later tasks out of the directions in which earlier ones are sharp."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_choice, check_counts, check_range
 from avalanche_subspace._flat import grown, widened
-from avalanche_subspace.curvature import factors, krylov, sampling
+from avalanche_subspace.curvature import factors, krylov, lowrank, sampling
+from avalanche_subspace.curvature.layers import Layer
 from avalanche_subspace.curvature.loaders import Criterion, Data, Forward
+from avalanche_subspace.curvature.lora import adapters_of
+from avalanche_subspace.curvature.lowrank import RANK, Factor
 from avalanche_subspace.curvature.objective import Objective
 from avalanche_subspace.curvature.spectrum import top_pairs
 from avalanche_subspace.curvature.weights import Patterns
 from avalanche_subspace.steps.filtering import FilteringMethod
-from avalanche_subspace.steps.filters import DiagonalFilter, Filter, KroneckerFilter, LowRankFilter
+from avalanche_subspace.steps.filters import (
+    DiagonalFilter,
+    Filter,
+    KroneckerFilter,
+    LoRAFilter,
+    LowRankFilter,
+)
 
 _TOLERANCE = 1e-3
 # Rows of the kept Hessian that are shorter than this share of the longest are rounding errors.
 _SHORTEST_ROW = 1e-2
 
 
-def check_settings(strength: float, projection: str, curvature: str, k: int) -> None:
+def check_settings(strength: float, projection: str, curvature: str, k: int, rank: int | None) -> None:
     check_range(0, 1e12, strength=strength)
     check_choice("projection", projection, ("soft", "hard"))
     check_choice("curvature", curvature, ("kronecker", "hessian"))
-    check_counts(k=k)
+    check_counts(k=k, rank=1 if rank is None else rank)
 
 
 class Protection(FilteringMethod):
@@ -46,6 +55,7 @@ class Protection(FilteringMethod):
         freeze_statistics: whether BatchNorm keeps, and trains with, the first task's statistics.
         forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
         fast_kernels: for the Hessian, whether to use our quicker second derivatives of common layers.
+        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
 
     Attributes:
         treatment: for each parameter, ``"kronecker"``, ``"diagonal"``, ``"hessian"`` or ``"free"``.
@@ -76,14 +86,16 @@ class Protection(FilteringMethod):
         freeze_statistics: bool = True,
         forward: Forward | None = None,
         fast_kernels: bool = True,
+        rank: int | None = RANK,
     ) -> None:
         super().__init__(model, samples, parameters, freeze_statistics, forward)
-        check_settings(strength, projection, curvature, k)
+        check_settings(strength, projection, curvature, k, rank)
         self.strength = strength
         self.projection = projection
         self.curvature = curvature
         self.k = k
         self.fast_kernels = fast_kernels
+        self.rank = rank
 
     def remember(
         self, batches: Data, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -112,7 +124,7 @@ class Protection(FilteringMethod):
 
     def _remember(self, objective: Objective, seed: int) -> None:
         if self.curvature == "kronecker":
-            factors.add_task(self._kept, self._moments(objective, seed), self._weights)
+            factors.add_task(self._kept, self._moments(objective, seed, merge_adapters=True), self._weights)
         else:
             self._remember_hessian(objective, seed)
 
@@ -144,12 +156,14 @@ class Protection(FilteringMethod):
 
     def _make_filters(self) -> dict[str, Filter]:
         filters: dict[str, Filter] = {}
+        adapters = adapters_of(self._weights, self._weights.chosen(self.parameters))
         for name, whole, kept in factors.live_layers(self._kept, self._weights):
             layer, columns = whole.trainable()
             if layer.parameters:
-                outputs = factors.fitted(kept["outputs"], whole, 1) / kept["count"]
-                inputs = factors.fitted(kept["inputs"], whole, 2)[:, columns, columns]
-                filters[name] = KroneckerFilter(layer, outputs, inputs, self._gain)
+                filters[name] = KroneckerFilter(layer, *_curvature(kept, whole, columns), self._gain)
+            for index, adapter in enumerate(adapters.get(name, ())):
+                of_weight = _curvature(kept, whole, slice(int(whole.bias), None))
+                filters[f"{name}.lora.{index}"] = LoRAFilter(adapter, *of_weight, self._gain)
         groups = {n: g for n, g in self._weights.groups().items() if any(p.requires_grad for p in g[0])}
         for name, diagonal in self._kept.get("diagonal", {}).items():
             if name in groups:
@@ -166,6 +180,11 @@ class Protection(FilteringMethod):
             rows, lengths = rows[real], lengths[real]
             filters[""] = LowRankFilter(parameters, rows / lengths[:, None], self._gain(lengths.square()))
         return filters
+
+
+def _curvature(kept: dict[str, Any], layer: Layer, columns: slice) -> tuple[Factor, Factor]:
+    outputs, inputs = factors.sides(kept, columns, layer.module.weight.device)
+    return lowrank.divided(outputs, kept["count"]), inputs
 
 
 def _orthogonal(rows: Tensor, count: int) -> Tensor:

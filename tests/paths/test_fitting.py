@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
+from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.ends import Ends, snapshot
-from avalanche_subspace.paths.fitting import MemoryBatch, fit, load_ensemble, split_cross_entropy
+from avalanche_subspace.paths.fitting import fit, load_ensemble, split_cross_entropy
 from avalanche_subspace.paths.fourier import FourierPath
 from avalanche_subspace.paths.settings import RECIPES, PathSettings
 from tests.helpers import blobs, network

@@ -46,3 +46,12 @@ methods:
   replay:
     strategy: {type: Replay, mem_size: 2000}
     grid: *rates
+  path:
+    plugins: [CurvaturePathPlugin]
+    grid: {optimizer.lr: [0.1, 0.2, 0.3], plugins.0.damping: [0.03, 0.1]}
+  line:
+    plugins: [{type: CurvaturePathPlugin, curvature: identity}]
+    grid: {optimizer.lr: [0.1, 0.3], plugins.0.position: [0.3, 0.5, 0.7]}
+  fisher_diagonal:
+    plugins: [{type: CurvaturePathPlugin, curvature: fisher_diagonal}]
+    grid: {optimizer.lr: [0.1, 0.3], plugins.0.damping: [0.001, 0.03, 0.3]}

@@ -1,0 +1,32 @@
+"""The curvature path as one of EOPC's families, measured on the replay memory."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import Tensor
+
+from avalanche_subspace.curvature import factors, kronecker
+from avalanche_subspace.curvature.layers import factorable_layers
+from avalanche_subspace.curvature.lowrank import RANK
+from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace.paths.base import MemoryBatch, Path
+from avalanche_subspace.paths.ends import Ends
+from avalanche_subspace.paths.quadratic import QuadraticPath
+
+
+def path_on_memory(weights: Weights, ends: Ends, memory: Iterable[MemoryBatch]) -> Path:
+    """The start's curvature is that of the old classes, and the end's that of the new ones."""
+    batches = list(memory)
+    layers = factorable_layers(weights, ends.parameters, RANK)
+
+    def logits(batch: MemoryBatch, old: bool) -> list[Tensor]:
+        return [batch.forward()[1][batch.is_old == old]]
+
+    def curvature(old: bool) -> factors.Factors:
+        (ends.load_start if old else ends.load_end)()
+        passes = [partial(logits, batch, old) for batch in batches if (batch.is_old == old).any()]
+        moments = kronecker.second_moments(layers, ends.parameters, passes, RANK)
+        moments.layers = {name: layer for name, layer in moments.layers.items() if name in moments.outputs}
+        return factors.add_task({}, moments, weights)
+
+    return QuadraticPath(weights, ends.start, ends.end, curvature(old=True), curvature(old=False))

@@ -1,0 +1,91 @@
+"""The curvature path on a stream of tasks: after each, step back towards the model from before it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace._checks import check_choice, check_counts, check_range
+from avalanche_subspace._flat import flatten
+from avalanche_subspace.curvature import factors, kronecker
+from avalanche_subspace.curvature.factors import Factors
+from avalanche_subspace.curvature.objective import Objective, Pass
+from avalanche_subspace.curvature.sampling import output_passes
+from avalanche_subspace.curvature.weights import Weights, matches
+from avalanche_subspace.paths.ends import Ends
+from avalanche_subspace.paths.quadratic import QuadraticPath
+
+Curvature = Literal["kronecker", "fisher_diagonal", "identity"]
+# A diagonal gets one random draw from each pass, so it needs many small ones.
+_DIAGONAL_PASS = 8
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The settings, which ``CurvaturePathPlugin`` describes, and the two things done with them."""
+
+    curvature: Curvature
+    damping: float
+    samples: int
+    rank: int | None
+    parameters: list[str] | None
+
+    def __post_init__(self) -> None:
+        check_choice("curvature", self.curvature, get_args(Curvature))
+        check_range(1e-4, 1e6, damping=self.damping)
+        check_counts(samples=self.samples, rank=1 if self.rank is None else self.rank)
+
+    def add_task(self, kept: Factors, weights: Weights, objective: Objective, seed: int) -> Factors:
+        """Fold this task's curvature, at the weights as they are, into ``kept``."""
+        return factors.add_task(kept, self._moments(kept, weights, objective, seed), weights)
+
+    def step_back(
+        self,
+        kept: Factors,
+        start: Mapping[str, Tensor],
+        position: float,
+        weights: Weights,
+        objective: Objective,
+        seed: int,
+    ) -> float:
+        """Move the model to this position. Returns the share of its change's length that is left."""
+        ends = Ends(weights.model, self._without_others(start))
+        if not ends.parameters:
+            return 1.0
+        new = factors.add_task({}, self._moments(kept, weights, objective, seed), weights)
+        point = QuadraticPath(weights, ends.start, ends.end, kept, new, self.damping).point(position)
+        ends.load(point, position)
+        origin = flatten(ends.start.values())
+        return (torch.dist(point, origin) / torch.dist(flatten(ends.end.values()), origin)).item()
+
+    def _without_others(self, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Statistics count as part of their layer."""
+
+        def is_chosen(name: str) -> bool:
+            aliases = (name, f"{name.rpartition('.')[0]}.weight") if ".running_" in name else (name,)
+            return any(matches(alias, pattern) for alias in aliases for pattern in self.parameters or ["*"])
+
+        return {name: tensor for name, tensor in start.items() if is_chosen(name)}
+
+    def _moments(self, kept: Factors, weights: Weights, objective: Objective, seed: int) -> kronecker.Moments:
+        measure = partial(kronecker.measure, weights=weights, patterns=self.parameters, seed=seed)
+        if self.curvature == "kronecker":
+            passes = output_passes(objective, self.samples, seed)
+            return measure(passes, with_bias=factors.layers_with_bias(kept), rank=self.rank)
+        if self.curvature == "fisher_diagonal":
+            passes = output_passes(objective, self.samples, seed, _DIAGONAL_PASS)
+            return measure([partial(_in_fisher_norm, each) for each in passes], factored=False)
+        used = measure(output_passes(objective, self.samples, seed)[:1], factored=False).diagonal
+        return kronecker.Moments({}, diagonal={name: torch.ones_like(each) for name, each in used.items()})
+
+
+def _in_fisher_norm(forward: Pass) -> list[Tensor]:
+    """For logits y with probabilities p: √p·(y − p·y), whose JᵀJ is the Fisher information."""
+    outputs = []
+    for logits in forward():
+        shares = logits.detach().softmax(dim=-1)
+        outputs.append(shares.sqrt() * (logits - (shares * logits).sum(dim=-1, keepdim=True)))
+    return outputs

@@ -1,0 +1,111 @@
+"""End each experience on the curvature path from the previous model to the new one."""
+
+from typing import Any
+
+from torch import Tensor
+
+from avalanche_subspace._checks import check_range
+from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace.curvature import kronecker
+from avalanche_subspace.curvature.factors import Factors
+from avalanche_subspace.curvature.lowrank import RANK
+from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
+from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
+from avalanche_subspace.host.support import Need
+from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.paths.ends import snapshot
+from avalanche_subspace.paths.quadratic import DAMPING
+from avalanche_subspace.paths.sequence import Curvature, Stream
+from avalanche_subspace.plugins.base import Adapter, objective_of
+from avalanche_subspace.plugins.filtering import FilteringPlugin
+
+
+class CurvaturePathPlugin(Adapter):
+    """After each experience, take back the part of its weight change that the earlier ones mind most.
+
+    Training is untouched, and no samples are stored. Task heads and new rows of a head stay as they
+    were trained. BatchNorm's running statistics follow the straight line.
+
+    Args:
+        position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is 1 / n
+            after the n-th experience, which weighs all of them equally.
+        curvature: ``"kronecker"`` factors, or one of two baselines: ``"fisher_diagonal"`` gives
+            Fisher-weighted averaging, and ``"identity"`` the straight line.
+        damping: what is added to every eigenvalue of a factor, whose mean is 1. More straightens the path.
+        samples: the number of an experience's samples that its curvature rests on.
+        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
+        parameters: names or patterns of the parameters to move. By default, all but the task heads.
+
+    Examples:
+        >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[CurvaturePathPlugin()], **options)
+        >>> metrics = strategy.train(benchmark.train_stream[:2])
+        >>> metrics["CurvaturePath/position"]
+        0.5
+    """
+
+    _SETTINGS = ("position", "curvature", "damping", "samples", "rank", "parameters")
+    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
+
+    def __init__(
+        self,
+        *,
+        position: float | None = None,
+        curvature: Curvature = "kronecker",
+        damping: float = DAMPING,
+        samples: int = 2000,
+        rank: int | None = RANK,
+        parameters: Patterns = None,
+    ) -> None:
+        super().__init__()
+        check_range(0, 1, position=0 if position is None else position)
+        self.position = position
+        self.curvature = curvature
+        self.damping = damping
+        self.samples = samples
+        self.rank = rank
+        self.parameters = as_patterns(parameters)
+        self._stream()
+        self._kept: Factors = {}
+        self._experiences = 0
+        self._start: dict[str, Tensor] | None = None
+
+    def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training(strategy)
+        run_before_consumers(strategy, self, FilteringPlugin)
+
+    def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        self._start = snapshot(strategy.model) if self._experiences else None
+
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        stream, index = self._stream(), strategy.clock.train_exp_counter
+        start, self._start = self._start, None
+        seed = derived_seed("CurvaturePath", index)
+        with private_randomness(seed), naming_the_step(strategy):
+            task = AvalancheWeights(strategy.model), objective_of(strategy, kwargs), seed
+            if start is not None:
+                position = 1 / (self._experiences + 1) if self.position is None else self.position
+                share = stream.step_back(self._kept, start, position, *task)
+                publish(
+                    strategy,
+                    self,
+                    {"CurvaturePath/position": position, "CurvaturePath/kept_share": share},
+                    index,
+                )
+                request_final_evaluation(strategy)
+            stream.add_task(self._kept, *task)
+        self._experiences += 1
+
+    def _stream(self) -> Stream:
+        return Stream(self.curvature, self.damping, self.samples, self.rank, self.parameters)
+
+    def _check(self, strategy: Strategy) -> None:
+        kronecker.check_room(
+            AvalancheWeights(strategy.model), self.parameters, type(self).__name__, self.rank
+        )
+
+    def _save(self) -> dict[str, Any]:
+        return {"kept": self._kept, "experiences": self._experiences, "start": self._start}
+
+    def _load(self, data: dict[str, Any]) -> None:
+        self._kept, self._experiences, self._start = data["kept"], data["experiences"], data["start"]
