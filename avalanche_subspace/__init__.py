@@ -5,6 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avalanche_subspace.curvature.spectrum import hessian_spectrum as hessian_spectrum
+    from avalanche_subspace.experiments.api import compare as compare
+    from avalanche_subspace.experiments.api import load_model as load_model
+    from avalanche_subspace.experiments.api import load_results as load_results
     from avalanche_subspace.paths.curvature_path import CurvaturePath as CurvaturePath
     from avalanche_subspace.plugins.curvature_path import CurvaturePathPlugin as CurvaturePathPlugin
     from avalanche_subspace.plugins.eopc import EOPCPlugin as EOPCPlugin
@@ -27,7 +30,10 @@ _MODULES = {
     "SubspaceProjection": "steps.projection",
     "SubspaceProjectionPlugin": "plugins.projection",
     "SubspaceProtectionPlugin": "plugins.protection",
+    "compare": "experiments.api",
     "hessian_spectrum": "curvature.spectrum",
+    "load_model": "experiments.api",
+    "load_results": "experiments.api",
 }
 __all__ = list(_MODULES)
 

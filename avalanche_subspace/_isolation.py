@@ -104,7 +104,7 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
     if "apply" in vars(CheckpointFunction):
         yield
         return
-    CheckpointFunction.apply = lambda block, _, *inputs: block(*inputs)  # type: ignore[method-assign]
+    CheckpointFunction.apply = lambda block, _, *inputs: block(*inputs)
     try:
         yield
     finally:

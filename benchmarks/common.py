@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
-from avalanche_subspace.experiments.provenance import provenance
+from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.host.faults import without_deprecation_notices
 
 

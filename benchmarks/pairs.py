@@ -17,11 +17,12 @@ from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import frozen
-from avalanche_subspace.experiments import checkpoint
-from avalanche_subspace.experiments.assembly import build_strategy, checked_settings
-from avalanche_subspace.experiments.catalog import find_config
-from avalanche_subspace.experiments.config import load_config
-from avalanche_subspace.experiments.streams import Streams, build_streams
+from avalanche_subspace.experiments.config.catalog import find_config
+from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.config.settings import checked_settings
+from avalanche_subspace.experiments.run import checkpoint
+from avalanche_subspace.experiments.run.assembly import build_strategy
+from avalanche_subspace.experiments.run.streams import Streams, build_streams
 from avalanche_subspace.host.batches import read_batch, whole_batch_loading
 from avalanche_subspace.paths.base import Path as WeightPath
 from avalanche_subspace.paths.ends import Ends, snapshot

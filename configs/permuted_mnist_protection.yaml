@@ -2,7 +2,7 @@ description: Protection of old tasks' sharp directions on ten permutations of MN
 cost: about 13 core-minutes a seed; downloads MNIST
 notes: |
   Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks, except for GPM and EWC. They had
-  eight and six more trials on all ten, in `benchmarks/ten_task_search.yaml`.
+  eight and six more trials on all ten, in `ten_task_search`.
   AGEM and Replay store 2,000 samples; the others store none.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}

@@ -193,8 +193,8 @@ def _add_other_processes(moments: Moments, device: torch.device) -> None:
         return [each for each in everyone if each is not None]
 
     cpu = torch.device("cpu")
-    sums: dict[str, Any]
-    for sums in (moments.inputs, moments.outputs, moments.diagonal):
+    parts: list[dict[str, Any]] = [moments.inputs, moments.outputs, moments.diagonal]
+    for sums in parts:
         for name in sorted(set().union(*gathered(set(sums)))):
             terms = gathered(lowrank.moved(sums[name], cpu) if name in sums else None)
             sums[name] = lowrank.total([lowrank.moved(term, device) for term in terms])

@@ -34,7 +34,7 @@ def recorded_calls(layers: Mapping[str, Layer]) -> Iterator[list[Call]]:
 
     def record(name: str, own: Any, module: nn.Module, arguments: Any, keywords: Any, y: Tensor) -> Tensor:
         module._parameters.update(own)
-        [x] = (*arguments, *keywords.values())
+        x = arguments[0] if arguments else next(iter(keywords.values()))
         calls.append(Call(name, layers[name], x.detach(), y))
         return y.clone()  # The next operation may work in place.
 

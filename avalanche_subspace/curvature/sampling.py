@@ -132,7 +132,11 @@ class CurrentSampler:
         seed: int,
         resumed: dict[str, Any] | None = None,
     ) -> None:
-        options = {"k": settings.k, "samples": settings.samples, "fast_kernels": settings.fast_kernels}
+        options: dict[str, Any] = {
+            "k": settings.k,
+            "samples": settings.samples,
+            "fast_kernels": settings.fast_kernels,
+        }
         self._make = partial(ObjectiveSampler, objective, weights, patterns, seed=seed, **options)
         self._sampler = self._make()
         if resumed is not None:

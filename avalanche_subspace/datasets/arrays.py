@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,22 @@ import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from avalanche_subspace.datasets.splits import class_stream, split_off_test
+from avalanche_subspace.datasets.splits import (
+    TEST_FRACTION,
+    Description,
+    channel_statistics,
+    chosen_domains,
+    class_stream,
+    digest_of_arrays,
+    domain_stream,
+    listed,
+    remark,
+    remark_on_test_fraction,
+    split_off_test,
+)
+
+# Arrays whose largest values differ by this factor are probably not in one unit.
+_OTHER_SCALE = 50
 
 
 def SplitDigits(
@@ -29,7 +45,7 @@ def SplitDigits(
     return class_stream(
         train,
         test,
-        [str(digit) for digit in range(10)],
+        Description([str(digit) for digit in range(10)]),
         n_experiences=n_experiences,
         return_task_id=return_task_id,
         seed=seed,
@@ -46,30 +62,102 @@ def SplitNpz(
     seed: int | None = None,
     fixed_class_order: Sequence[int] | None = None,
     first_experience_classes: int | None = None,
-    test_fraction: float = 0.2,
+    test_fraction: float = TEST_FRACTION,
+    normalize: bool = False,
 ) -> Any:
     """An .npz file with ``x_train``, ``y_train``, ``x_test`` and ``y_test``, or with ``x`` and ``y``.
 
     Labels may be any integers or strings; classes are numbered in their sorted order. uint8 inputs
-    are scaled to [0, 1]. Images with 1, 3 or 4 channels last get them first.
+    are scaled to [0, 1]. Images with 1, 3 or 4 channels last get them first. With ``normalize``, each
+    feature or channel gets mean 0 and deviation 1 over the training samples.
     """
-    arrays = _read_arrays(Path(path))
-    names = np.unique(np.concatenate([y for _, y in arrays]))
-    splits = [(_as_inputs(x), np.searchsorted(names, y)) for x, y in arrays]
-    if len(splits) == 1:
-        x, y = splits[0]
-        splits = [(x[rows], y[rows]) for rows in split_off_test(y, test_fraction)]
-    train, test = (_dataset(x, y) for x, y in splits)
+    [(train, test)], about = _read_files([Path(path)], test_fraction, normalize)
     return class_stream(
         train,
         test,
-        [str(name) for name in names],
+        about,
         n_experiences=n_experiences,
         return_task_id=return_task_id,
         seed=seed,
         fixed_class_order=fixed_class_order,
         first_experience_classes=first_experience_classes,
     )
+
+
+def DomainNpz(
+    root: str | Path,
+    *,
+    domains: Sequence[str] | None = None,
+    return_task_id: bool = False,
+    test_fraction: float = TEST_FRACTION,
+    normalize: bool = False,
+) -> Any:
+    """A folder with one .npz file for each experience. Each is read as by ``SplitNpz``.
+
+    ``domains`` gives their order, by name without the suffix. By default that is the order of the names.
+    """
+    files = {
+        path.stem: path
+        for path in Path(root).iterdir()
+        if path.suffix.lower() == ".npz" and path.name[0] != "."
+    }
+    names = chosen_domains(files, domains, root)
+    splits, about = _read_files([files[name] for name in names], test_fraction, normalize)
+    return domain_stream(dict(zip(names, splits, strict=True)), about, return_task_id)
+
+
+def _read_files(
+    paths: list[Path], test_fraction: float, normalize: bool
+) -> tuple[list[tuple[Any, Any]], Description]:
+    """Each file's training and test set."""
+    files = [_read_arrays(path) for path in paths]
+    _check_alike([pair for pairs in files for pair in pairs], listed(paths))
+    names = np.unique(np.concatenate([y for pairs in files for _, y in pairs]))
+    about, splits = Description([_name(name) for name in names]), []
+    for path, pairs in zip(paths, files, strict=True):
+        parts = [(_as_inputs(x), np.searchsorted(names, y)) for x, y in pairs]
+        if len(parts) == 1:
+            [(x, y)] = parts
+            parts = [(x[rows], y[rows]) for rows in split_off_test(y, test_fraction)]
+            about.findings.append(f"{path.name}: {test_fraction:.0%} of each class is held out for testing.")
+        else:
+            remark_on_test_fraction(test_fraction, path)
+        splits.append(parts)
+    inputs = np.concatenate([train[0] for train, _ in splits]).astype(np.float32, copy=False)
+    about.findings.append(
+        f"Inputs have the shape {inputs.shape[1:]}, and values from {inputs.min():.4g} to {inputs.max():.4g}."
+    )
+    about.fingerprint = partial(
+        digest_of_arrays, [array for parts in splits for pair in parts for array in pair]
+    )
+    if normalize:
+        about.normalization = channel_statistics(inputs)
+        mean, deviation = (
+            np.reshape(values, (-1, *[1] * (inputs.ndim - 2))) for values in about.normalization
+        )
+        splits = [[((x - mean) / deviation, y) for x, y in parts] for parts in splits]
+    return [(_dataset(*train), _dataset(*test)) for train, test in splits], about
+
+
+def _name(label: Any) -> str:
+    return label.decode() if isinstance(label, bytes) else str(label)
+
+
+def _check_alike(pairs: list[tuple[np.ndarray, np.ndarray]], source: str) -> None:
+    if len({x.shape[1:] for x, _ in pairs}) > 1:
+        raise ValueError(f"{source}: the samples differ in shape: {listed(x.shape[1:] for x, _ in pairs)}")
+    if len({y.dtype.kind in "SU" for _, y in pairs}) > 1:
+        raise ValueError(f"{source}: some labels are text and others are numbers. Store them all alike.")
+    peaks = [float(np.abs(_as_inputs(x)).max(initial=0)) for x, _ in pairs]
+    if len({x.dtype == np.uint8 for x, _ in pairs}) > 1 and max(peaks) > 1:
+        raise ValueError(
+            f"{source}: the inputs have the types {listed(x.dtype for x, _ in pairs)}. Only uint8 is scaled "
+            "to [0, 1], so they would be on different scales. Store them all in one type."
+        )
+    if max(peaks) > _OTHER_SCALE * min(peaks):
+        remark(
+            f"{source}: the arrays seem to be on different scales. Their largest values are {listed(peaks)}."
+        )
 
 
 def _read_arrays(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -84,6 +172,11 @@ def _read_arrays(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
             f"{path} needs the arrays x_train, y_train, x_test and y_test, or x and y. "
             f"It has {', '.join(arrays)}"
         )
+    if unused := sorted(arrays.keys() - {axis + suffix for axis in "xy" for suffix in suffixes}):
+        remark(
+            f"{path}: the arrays {listed(unused)} are not used. A test set of your own needs the names "
+            "x_train, y_train, x_test and y_test."
+        )
     pairs = []
     for suffix in suffixes:
         x, y = arrays[f"x{suffix}"], arrays[f"y{suffix}"]
@@ -96,8 +189,6 @@ def _read_arrays(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
         if y.dtype.kind == "f" and (y != y.round()).any():
             raise ValueError(f"{path}: y{suffix} holds fractions or NaN, not class labels")
         pairs.append((x, y.ravel()))
-    if len({x.shape[1:] for x, _ in pairs}) > 1:
-        raise ValueError(f"{path}: the samples of x_train and x_test differ in shape")
     return pairs
 
 

@@ -1,148 +1,236 @@
-"""A benchmark from a folder of images, read from disk sample by sample."""
+"""Benchmarks from folders of images, read from disk sample by sample."""
 
-import unicodedata
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
-from torch.utils.data import Dataset
+import numpy as np
 from torchvision import transforms
 
-from avalanche_subspace._checks import check_counts
-from avalanche_subspace.datasets.splits import class_stream, split_off_test
+from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.datasets.image_files import (
+    Decoder,
+    ImageFiles,
+    digest_of,
+    list_images,
+    loose_files,
+    subfolders,
+)
+from avalanche_subspace.datasets.splits import (
+    TEST_FRACTION,
+    Description,
+    channel_statistics,
+    chosen_domains,
+    class_stream,
+    domain_stream,
+    listed,
+    remark,
+    remark_on_test_fraction,
+    split_off_test,
+)
 
-_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_TEST_FOLDERS = ("test", "val", "valid", "validation")
-_NAMED_AT_MOST = 10
+Transform = Callable[..., Any]
+
+_IMAGE_SIZE = 32
+_TRAINING_WORDS = ("train", "training")
+# In order of preference.
+_TEST_WORDS = ("test", "testing", "val", "valid", "validation")
+_IMAGES_FOR_STATISTICS = 1000
 
 
 def SplitImageFolder(
     root: str | Path,
     n_experiences: int,
     *,
-    image_size: int = 32,
+    image_size: int = _IMAGE_SIZE,
     return_task_id: bool = False,
     seed: int | None = None,
     fixed_class_order: Sequence[int] | None = None,
     first_experience_classes: int | None = None,
-    test_fraction: float = 0.2,
+    test_fraction: float = TEST_FRACTION,
     train_transform: Callable[..., Any] | None = None,
     eval_transform: Callable[..., Any] | None = None,
     verify: bool = True,
+    test_root: str | Path | None = None,
+    normalize: bool = False,
+    background: str = "white",
+    white_level: float | None = None,
 ) -> Any:
     """``root/<class>/…``, or ``root/train/<class>/…`` beside ``root/test`` or ``root/val``.
 
     Classes are numbered in the sorted order of their names. Every image becomes RGB. Unless a
     transform is given, its centre square is resized to ``image_size`` and scaled to [0, 1].
-    ``verify`` decodes every image once, to name the broken ones before training.
-    """
-    check_counts(image_size=image_size)
-    root = Path(root)
-    folders = {name.lower(): folder for name, folder in subfolders(root).items()}
-    test_folder = next((folders[name] for name in _TEST_FOLDERS if name in folders), None)
-    if "train" in folders and (test_folder or len(folders) == 1):
-        root = folders["train"]
-    else:
-        test_folder = None
-    names = sorted(subfolders(root))
-    if len(names) < 2:
-        raise ValueError(f"{root} needs a folder of images for each class, and has {len(names)}")
-    train = list_images(root, names)
-    if test_folder:
-        test = list_images(test_folder, names)
-    else:
-        train, test = (
-            [train[i] for i in rows] for rows in split_off_test([y for _, y in train], test_fraction)
-        )
-    if verify:
-        _verify([file for file, _ in train + test])
 
-    resize = transforms.Compose(
-        [transforms.Resize(image_size), transforms.CenterCrop(image_size), transforms.ToTensor()]
+    Args:
+        verify: whether to decode every image once, to name the broken ones before training.
+        test_root: the class folders of the test set, if ``root`` holds those of the training set.
+        normalize: whether each channel gets mean 0 and deviation 1, as estimated on 1,000 training images.
+        background: the colour behind transparent pixels.
+        white_level: the value that is white in images of more than 8 bits. By default it is 65535.
+    """
+    folders = (Path(root), Path(test_root)) if test_root else _find_splits(Path(root))
+    reading = _Reading(
+        image_size, train_transform, eval_transform, normalize, Decoder(background, white_level)
     )
+    [(train, test)], about, steps = reading.read([folders], test_fraction, verify)
     return class_stream(
-        ImageFiles(train),
-        ImageFiles(test),
-        names,
+        train,
+        test,
+        about,
         n_experiences=n_experiences,
         return_task_id=return_task_id,
         seed=seed,
         fixed_class_order=fixed_class_order,
         first_experience_classes=first_experience_classes,
-        train_transform=train_transform or resize,
-        eval_transform=eval_transform or resize,
+        **steps,
     )
 
 
-class ImageFiles(Dataset[tuple[Image.Image, int]]):
-    def __init__(self, samples: Sequence[tuple[str, int]]) -> None:
-        self.files = [file for file, _ in samples]
-        self.targets = [label for _, label in samples]
+def DomainImageFolder(
+    root: str | Path,
+    *,
+    domains: Sequence[str] | None = None,
+    image_size: int = _IMAGE_SIZE,
+    return_task_id: bool = False,
+    test_fraction: float = TEST_FRACTION,
+    train_transform: Callable[..., Any] | None = None,
+    eval_transform: Callable[..., Any] | None = None,
+    verify: bool = True,
+    normalize: bool = False,
+    background: str = "white",
+    white_level: float | None = None,
+) -> Any:
+    """``root/<domain>/…``, one experience each. Every domain's folder is read as by ``SplitImageFolder``.
 
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
-        return _open(self.files[index]), self.targets[index]
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
-
-
-def _composed(name: object) -> str:
-    """macOS stores accents decomposed, which must change neither a class's name nor its place."""
-    return unicodedata.normalize("NFC", str(name))
-
-
-def subfolders(folder: Path) -> dict[str, Path]:
-    return {
-        _composed(path.name): path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)
-    }
-
-
-def list_images(folder: Path, names: Sequence[str], *, others: bool = False) -> list[tuple[str, int]]:
-    """The files of the named classes, with their labels. ``others`` allows further class folders."""
-    samples = []
-    for name, class_folder in sorted(subfolders(folder).items()):
-        if name not in names:
-            if others:
-                continue
-            raise ValueError(f"{class_folder} is a class that the training folder does not have")
-        files = [
-            str(path)
-            for path in class_folder.rglob("*")
-            if path.suffix.lower() in _SUFFIXES
-            and not path.is_dir()
-            and not any(map(_is_hidden, path.relative_to(class_folder).parts))
-        ]
-        if not files:
-            raise ValueError(f"{class_folder} has no images ({', '.join(sorted(_SUFFIXES))})")
-        label = names.index(name)
-        samples += [(file, label) for file in sorted(files, key=_composed)]
-    return samples
+    ``domains`` gives their order. By default that is the order of the names.
+    """
+    available = subfolders(Path(root))
+    if _find_splits(Path(root))[0] != Path(root):
+        raise ValueError(
+            f"{root} holds splits, not domains. Put them inside each domain: <domain>/train/<class>."
+        )
+    names = chosen_domains(available, domains, root)
+    reading = _Reading(
+        image_size, train_transform, eval_transform, normalize, Decoder(background, white_level)
+    )
+    splits, about, steps = reading.read(
+        [_find_splits(available[name]) for name in names], test_fraction, verify
+    )
+    return domain_stream(dict(zip(names, splits, strict=True)), about, return_task_id, **steps)
 
 
-def _open(file: str) -> Image.Image:
-    try:
-        with Image.open(file) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Converting would clip it to white.
-                image = image.convert("I").point(lambda value: value / 257)
-            return image.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{file} is not a readable image: {error}") from error
+def _find_splits(root: Path) -> tuple[Path, Path | None]:
+    """The folder of the training classes, and that of the test classes if there is one."""
+    folders = subfolders(root)
+
+    def named(words: Sequence[str]) -> Iterator[Path]:
+        # Whole names first, and then such as seg_train. A class called "train" has no class folders in it.
+        for pattern in (*words, *(rf"(.*[^a-z])?{word}([^a-z].*|set|data)?" for word in words)):
+            yield from (
+                f for n, f in sorted(folders.items()) if re.fullmatch(pattern, n.lower()) and subfolders(f)
+            )
+
+    train, test = next(named(_TRAINING_WORDS), None), next(named(_TEST_WORDS), None)
+    has_other_test = any(name.lower() in _TEST_WORDS for name in folders)
+    if train is None or not (test or has_other_test or len(folders) == 1):
+        return root, None
+    if unused := [path.name for path in (*folders.values(), *loose_files(root)) if path not in (train, test)]:
+        remark(f"In {root}, {listed(unused)} is not used. To choose the two sets, give root and test_root.")
+    return train, test
 
 
-def _verify(files: Sequence[str]) -> None:
-    problems = []
-    for file in files:
-        try:
-            _open(file)
-        except ValueError as error:
-            problems.append(str(error))
-            if len(problems) == _NAMED_AT_MOST:
-                break
-    if problems:
-        raise ValueError("\n".join(problems))
+@dataclass(frozen=True)
+class _Reading:
+    image_size: int
+    train_transform: Transform | None
+    eval_transform: Transform | None
+    normalize: bool
+    decoder: Decoder
+
+    def read(
+        self, folders: list[tuple[Path, Path | None]], test_fraction: float, verify: bool
+    ) -> tuple[list[tuple[ImageFiles, ImageFiles]], Description, dict[str, Any]]:
+        """The training and test set of each pair of folders, what they hold, and the two transforms."""
+        steps = self._transforms()
+        names = sorted({name for train, _ in folders for name in subfolders(train)})
+        if len(names) < 2:
+            raise ValueError(f"{folders[0][0]} needs a folder of images for each class, and has {len(names)}")
+        about, splits = Description(names), []
+        for train_folder, test_folder in folders:
+            _remark_on_depth(train_folder)
+            train = list_images(train_folder, names)
+            if test_folder:
+                test = list_images(test_folder, names)
+                remark_on_test_fraction(test_fraction, test_folder.parent)
+            else:
+                train, test = (
+                    [train[i] for i in rows] for rows in split_off_test([y for _, y in train], test_fraction)
+                )
+            tested = test_folder or f"{test_fraction:.0%} of each class"
+            about.findings.append(f"Training on {train_folder}, and testing on {tested}.")
+            splits.append((ImageFiles(train, self.decoder), ImageFiles(test, self.decoder)))
+        files = [file for pair in splits for each in pair for file in each.files]
+        if verify:
+            self.decoder.verify(files)
+        about.fingerprint = partial(digest_of, files)
+        if self.normalize:
+            training = [file for train_set, _ in splits for file in train_set.files]
+            drawn = training[:: -(-len(training) // _IMAGES_FOR_STATISTICS)]
+            about.normalization = channel_statistics(
+                np.stack([steps["eval_transform"](self.decoder(f)) for f in drawn])
+            )
+            last = transforms.Normalize(*about.normalization)
+            steps = {key: transforms.Compose([step, last]) for key, step in steps.items()}
+        return splits, about, steps
+
+    def _transforms(self) -> dict[str, Any]:
+        check_counts(image_size=self.image_size)
+        check_range(1e-9, white_level=1 if self.decoder.white_level is None else self.decoder.white_level)
+        size = self.image_size
+        resize = transforms.Compose(
+            [transforms.Resize(size), transforms.CenterCrop(size), transforms.ToTensor()]
+        )
+        steps = {
+            "train_transform": self.train_transform or resize,
+            "eval_transform": self.eval_transform or resize,
+        }
+        if resize not in steps.values() and size != _IMAGE_SIZE:
+            remark("image_size has no effect, because both transforms are given.")
+        scales = []
+        for key, step in steps.items():
+            if wrong := [each for each in _parts(step) if not callable(each) or isinstance(each, type)]:
+                raise ValueError(
+                    f"{key}: {wrong[0]!r} is not a transform. Give an object, such as ToTensor()."
+                )
+            scales.append(
+                [
+                    np.ravel([each.mean, each.std]).tolist()
+                    for each in _parts(step)
+                    if type(each).__name__ == "Normalize"
+                ]
+            )
+        if scales[0] != scales[1]:
+            raise ValueError(
+                "train_transform and eval_transform normalise differently, so training and testing would be "
+                "on different scales. Give both the same Normalize, or use normalize in their place."
+            )
+        return steps
+
+
+def _parts(transform: Any) -> list[Any]:
+    inner = getattr(transform, "transforms", None)
+    return [transform] if inner is None else [part for each in inner for part in _parts(each)]
+
+
+def _remark_on_depth(folder: Path) -> None:
+    """Folders that all hold the same subfolders are probably splits or domains, not classes."""
+    outer = subfolders(folder)
+    inner = {tuple(sorted(subfolders(each))) for each in outer.values()}
+    if len(inner) == 1 and len(names := inner.pop()) > 1:
+        remark(
+            f"{listed(outer)} are taken as the classes, though each holds the folders {listed(names)}. "
+            "If those are the classes, give root and test_root, or use DomainImageFolder."
+        )

@@ -1,4 +1,4 @@
-"""The command line: configs, runs, sweeps and reports. Its modules are not public."""
+"""The runner. A comparison goes through config, launch, run and report. The modules are not public."""
 
 import warnings
 

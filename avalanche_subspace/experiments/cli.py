@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from avalanche_subspace.experiments import catalog
+from avalanche_subspace.experiments.config import catalog
 from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.folder import OutputFolder
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
-    from avalanche_subspace.experiments.sweep import sweep
+    from avalanche_subspace.experiments.launch.sweep import sweep
 
     if arguments.jobs < 1:
         raise UsageError(f"--jobs must be at least 1, not {arguments.jobs}")
@@ -48,7 +49,7 @@ def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
         overrides.append(f"seeds=[{', '.join(arguments.seeds)}]")
     failures = sweep(
         catalog.find_config(arguments.config),
-        arguments.output,
+        OutputFolder(arguments.output),
         overrides=overrides,
         methods=arguments.methods,
         jobs=arguments.jobs,
@@ -61,9 +62,9 @@ def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
 
 
 def _report(folder: Path, baseline: str | None) -> None:
-    from avalanche_subspace.experiments.report import write_report
+    from avalanche_subspace.experiments.report.writing import write_report
 
-    print(f"\n{write_report(folder, baseline)}\n")
+    print(f"\n{write_report(OutputFolder(folder), baseline)}\n")
     print(f"Report: {folder / 'report.md'}")
     print(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
     print("        then open http://localhost:6006/?smoothing=0 and see the group Comparison")

@@ -1,7 +1,8 @@
 """Errors that the user can put right, which are shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(Exception):
@@ -20,3 +21,14 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Turn whatever a constructor raises into a message about that part of the config."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"{where}: {describe(error)}") from error

@@ -1,4 +1,4 @@
-"""The files of an output folder, and writing them so that a crash never leaves half of one."""
+"""Versioned files, written so that a crash never leaves half of one."""
 
 import json
 import os
@@ -11,16 +11,9 @@ from avalanche_subspace.experiments.errors import UsageError
 
 FORMAT_VERSION = 1
 
-COMPARISON = "comparison.json"
-REPORT_FILES = ("report.md", "table.csv", "table.tex", "figures")
-CONFIG = "config.yaml"
-RESULT = "result.json"
-FAILURE = "failure.json"
-SCALARS = "scalars.json"
-WEIGHTS = "weights.pt"
-CHECKPOINT = "checkpoint.pt"
-EVENTS = "events.out.tfevents.0"
-LOCK = ".lock"
+
+class DamagedError(UsageError):
+    """A file of ours has been cut short."""
 
 
 @contextmanager
@@ -50,7 +43,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return supported(json.loads(path.read_bytes()), path)
     except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
+        raise DamagedError(f"{path} is damaged: {error}") from error
 
 
 def supported(data: Any, path: Path) -> dict[str, Any]:
@@ -62,9 +55,3 @@ def supported(data: Any, path: Path) -> dict[str, Any]:
             "Upgrade avalanche-subspace."
         )
     return data
-
-
-def run_folders(output: Path) -> list[Path]:
-    """Those of every run that was planned, finished or not."""
-    found = [*output.glob(f"*/seed-*/{CONFIG}"), *output.glob(f"*/*/seed-*/{CONFIG}")]
-    return sorted(path.parent for path in found)

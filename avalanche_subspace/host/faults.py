@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -12,11 +12,19 @@ import torch
 from avalanche.models import IncrementalClassifier
 from avalanche.models.cosine_layer import CosineLinear
 from avalanche.training.losses import ICaRLLossPlugin
-from avalanche.training.plugins import AGEMPlugin, MIRPlugin, SynapticIntelligencePlugin
+from avalanche.training.plugins import (
+    AGEMPlugin,
+    BiCPlugin,
+    GEMPlugin,
+    MIRPlugin,
+    SynapticIntelligencePlugin,
+    bic,
+)
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.hooks import RemovableHandle
 
 from avalanche_subspace.host.strategy import Strategy
@@ -62,6 +70,38 @@ def working_synaptic_intelligence() -> Iterator[None]:
 
     with patch.object(SynapticIntelligencePlugin, "extract_weights", staticmethod(record_copies)):
         yield
+
+
+def has_plugin(strategy: Strategy, *kinds: type) -> bool:
+    return any(isinstance(plugin, kinds) for plugin in strategy.plugins)
+
+
+@contextmanager
+def repairs_for(strategy: Strategy) -> Iterator[None]:
+    """The patches that this strategy's plugins need while it trains, and no others."""
+    with ExitStack() as stack:
+        if has_plugin(strategy, SynapticIntelligencePlugin):
+            stack.enter_context(working_synaptic_intelligence())
+        if has_plugin(strategy, BiCPlugin):
+            stack.enter_context(patch.object(bic, "MultiStepLR", _schedule_without_verbose))
+        yield
+
+
+def _schedule_without_verbose(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
+    """torch has removed that argument."""
+    return MultiStepLR(*arguments, **options)
+
+
+def make_gradients_viewable(strategy: Strategy) -> None:
+    """AGEM and GEM flatten gradients with ``view``, which fails on channels-last weights."""
+    if has_plugin(strategy, AGEMPlugin, GEMPlugin):
+        for parameter in strategy.model.parameters():
+            parameter.data = parameter.data.contiguous()
+
+
+def random_state_for(device: torch.device) -> AbstractContextManager[Any]:
+    """``RNGManager`` starts every GPU that is counted, even for a CPU run, and a driver may be too old."""
+    return nullcontext() if device.type == "cuda" else patch.object(torch.cuda, "device_count", lambda: 0)
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -113,7 +153,7 @@ def without_deprecation_notices() -> Iterator[None]:
         show = warnings.showwarning
 
         def show_others(message: Any, category: Any, *details: Any, **options: Any) -> None:
-            if category is not DeprecationWarning:
+            if category is not DeprecationWarning or not str(message).startswith("Call to deprecated"):
                 show(message, category, *details, **options)
 
         warnings.showwarning = show_others

@@ -31,6 +31,7 @@ Forward = Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
 
 def find_memory(strategy: Strategy) -> Callable[[], Any]:
     """A function that gives the strategy's exemplars as they are at the time of the call."""
+    owner: Any
     for owner in (strategy, *strategy.plugins):
         if hasattr(owner, "replay_memory"):
             return owner.replay_memory

@@ -18,6 +18,12 @@ def max_forgetting(matrix: Matrix) -> float | None:
     return fmean(drops) if drops else None
 
 
+def forward_transfer(matrix: Matrix, untrained: Sequence[float]) -> float | None:
+    """The mean accuracy on an experience just before it is trained, less the untrained model's."""
+    gains = [matrix[i - 1][i] - untrained[i] for i in range(1, min(len(matrix), len(untrained)))]
+    return fmean(gains) if gains else None
+
+
 def summary(matrix: Matrix, sizes: Sequence[int], *, joint: bool) -> dict[str, object]:
     return {
         "accuracy_matrix": matrix,

@@ -53,9 +53,7 @@ class QuadraticPath(Path):
                     self._layers.append(([names[id(p)] for p in layer.parameters], layer, left, right))
         for name, (parameters, shape) in weights.groups().items():
             if name in start_curvature.get("diagonal", {}) and all(id(p) in names for p in parameters):
-                first, second = (
-                    each.get("diagonal", {}).get(name) for each in (start_curvature, end_curvature)
-                )
+                first, second = start_curvature["diagonal"][name], end_curvature.get("diagonal", {}).get(name)
                 ratios = _ratios(first.to(self._device), second, damping)
                 self._diagonals.append(([names[id(p)] for p in parameters], shape, ratios))
 

@@ -24,8 +24,10 @@ class Tradeoff:
         figure = Figure(figsize=(5.5, 4), layout="constrained")
         axes = figure.subplots()
         axes.plot(self.old_losses, self.new_losses, "o-")
-        for position, *point in zip(self.positions, self.old_losses, self.new_losses, strict=True):
-            axes.annotate(f"{position:g}", point, xytext=(5, 4), textcoords="offset points", fontsize="small")
+        for position, old, new in zip(self.positions, self.old_losses, self.new_losses, strict=True):
+            axes.annotate(
+                f"{position:g}", (old, new), xytext=(5, 4), textcoords="offset points", fontsize="small"
+            )
         axes.set(xlabel="old loss", ylabel="new loss", title="Positions on the curvature path")
         axes.margins(0.1)
         return figure

@@ -15,6 +15,7 @@ from avalanche_subspace._isolation import derived_seed, full_precision, private_
 from avalanche_subspace._state import STATE_VERSION, check_version
 from avalanche_subspace.curvature import kronecker
 from avalanche_subspace.curvature.factors import layers_with_bias
+from avalanche_subspace.curvature.layers import Layer
 from avalanche_subspace.curvature.loaders import Criterion, Data, Forward, as_objective
 from avalanche_subspace.curvature.objective import Objective
 from avalanche_subspace.curvature.sampling import output_passes
@@ -151,7 +152,7 @@ class FilteringMethod(StepMethod):
         for part, entries in self._kept.items():
             for name in entries:
                 if part == "layers" and name in modules:
-                    yield from [modules[name].weight, *[modules[name].bias] * entries[name]["bias"]]
+                    yield from Layer(modules[name], entries[name]["bias"]).parameters
                 elif part != "layers" and name in groups:
                     yield from groups[name][0]
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from avalanche_subspace._checks import check_range
 from avalanche_subspace._isolation import frozen
+from avalanche_subspace.host.strategy import publish
 from avalanche_subspace.strategies.podnet import PODNet
 
 MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
@@ -25,6 +26,13 @@ class AANet(PODNet):
         check_range(0, aggregation_lr=aggregation_lr)
         super().__init__(**kwargs)
         self.aggregation_lr = aggregation_lr
+
+    @classmethod
+    def _continuing(cls, podnet: PODNet, aggregation_lr: float) -> "AANet":
+        """The two strategies train the same first experience, so one can take over from the other."""
+        strategy = cls.__new__(cls)
+        vars(strategy).update(vars(podnet), aggregation_lr=aggregation_lr)
+        return strategy
 
     def training_epoch(self, **kwargs: Any) -> None:
         super().training_epoch(**kwargs)
@@ -52,3 +60,8 @@ class AANet(PODNet):
                 [gradient] = torch.autograd.grad(loss, shares)
             self._share_velocity.mul_(MOMENTUM).add_(gradient + WEIGHT_DECAY * model.stable_share)
             model.stable_share -= self.aggregation_lr * self._share_velocity
+        logged = {
+            f"Aggregation/stable_share_{i}": share
+            for i, share in enumerate(model.stable_share.flatten().tolist())
+        }
+        publish(self, self, logged, self.clock.train_iterations)

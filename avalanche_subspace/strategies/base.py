@@ -18,7 +18,7 @@ from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
 from avalanche_subspace.curvature.kernels import fast_dtype
 from avalanche_subspace.host.faults import request_final_evaluation
-from avalanche_subspace.host.strategy import position
+from avalanche_subspace.host.strategy import position, publish
 from avalanche_subspace.models.incremental import UNSEEN, IncrementalNetwork, Outputs
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 from avalanche_subspace.strategies.herding import class_means, herd
@@ -225,7 +225,7 @@ class ExemplarStrategy(ResumableStrategy):
         """Without plugins' hooks, like the second stage of Avalanche's BiC."""
         for group in self.optimizer.param_groups:
             group["lr"] = self.finetune_lr
-        tuned = set(map(id, self._finetuned()))
+        tuned, losses = set(map(id, self._finetuned())), []
         with _without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
             for x, labels, *_ in self._batches(self.replay_memory(), shuffle=True):
                 self.optimizer.zero_grad()
@@ -233,6 +233,11 @@ class ExemplarStrategy(ResumableStrategy):
                 self.loss = self._classification(scores, self.model.columns(labels))
                 self.backward()
                 self.optimizer_step()
+                losses.append(self.loss.detach())
+        step = (
+            (self.clock.train_exp_counter - 1) * self.finetune_epochs + self.epochs_done - self._main_epochs
+        )
+        publish(self, self, {"Finetune/loss": torch.stack(losses).mean().item()}, step)
 
     def _end_experience(self, **kwargs: Any) -> None:
         weights = flatten(self.model.parameters())

@@ -1,5 +1,6 @@
 """Plain batches of a data set: no balancing, and the last one may be short."""
 
+import multiprocessing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from avalanche_subspace.host.batches import is_batchable, read_batch
+from avalanche_subspace.strategies.loader_pool import read_in_pool
 
 
 @dataclass
@@ -34,6 +36,11 @@ class Batches:
     def _read(self, groups: Sequence[Tensor]) -> Any:
         if is_batchable(self.dataset):
             return (read_batch(self.dataset, indices, self.device) for indices in groups)
+        start_method = (
+            multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        )
+        if self.workers and start_method != "fork":
+            return read_in_pool(self.dataset, groups, self.workers, pin_memory=self.device.type == "cuda")
         return DataLoader(
             self.dataset,
             batch_sampler=[indices.tolist() for indices in groups],

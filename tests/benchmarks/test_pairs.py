@@ -1,9 +1,9 @@
 import pytest
 import torch
-from pairs import pairs, settings
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._flat import flatten
+from benchmarks.pairs import pairs, settings
 from tests.datasets.test_half_first import write_imagenet
 
 EOPC = {"epochs": 2, "switch_point": 0.6, "head_start": "kaiming", "progress": False}

@@ -1,6 +1,6 @@
 import pytest
-from schedule import CosineEpochs
 
+from benchmarks.studies.schedule import CosineEpochs
 from tests.helpers import Hooks, network, split_blobs, strategy_for
 
 

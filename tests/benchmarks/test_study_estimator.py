@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from study_estimator import StudyEstimator, mlp_product
 
 from avalanche_subspace.curvature import HessianSampler, Lanczos
 from avalanche_subspace.models import MLP
+from benchmarks.studies.study_estimator import StudyEstimator, mlp_product
 
 
 def problem(depth):

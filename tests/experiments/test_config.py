@@ -1,11 +1,11 @@
 import pytest
 
-from avalanche_subspace.experiments import catalog
-from avalanche_subspace.experiments.check import check_names, try_building
-from avalanche_subspace.experiments.config import load_config
+from avalanche_subspace.experiments.config import catalog
+from avalanche_subspace.experiments.config.plan import expand
+from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.config.yaml_files import dump_yaml, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError
-from avalanche_subspace.experiments.plan import expand
-from avalanche_subspace.experiments.yaml_files import dump_yaml, parse_yaml
+from avalanche_subspace.experiments.launch.check import check_names, try_building
 from tests.experiments.helpers import USER, write_config
 
 CLEAN = """\

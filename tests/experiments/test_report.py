@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from avalanche_subspace.experiments import tables
 from avalanche_subspace.experiments.cli import main
-from avalanche_subspace.experiments.figures import _accuracy_figures
-from avalanche_subspace.experiments.results import Variant
+from avalanche_subspace.experiments.report import tables
+from avalanche_subspace.experiments.report.figures import _accuracy_figures
+from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.metrics.formulas import summary
 
 

@@ -131,8 +131,8 @@ def test_a_checkpoint_does_not_carry_the_data_and_notices_other_data(tmp_path, c
     assert (tmp_path / RUN / "checkpoint.pt").stat().st_size < x.nbytes / 10
     (tmp_path / RUN / "result.json").unlink()
     np.savez(tmp_path / "data.npz", x=x[60:], y=y[60:])
-    assert run(tmp_path, **changes) == 1
-    assert "The data has changed" in capsys.readouterr().err
+    assert run(tmp_path, **changes) == 2
+    assert "the data has changed" in capsys.readouterr().err
 
 
 def files(folder):

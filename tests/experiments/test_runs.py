@@ -10,10 +10,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from avalanche_subspace.datasets import SplitDigits
-from avalanche_subspace.experiments.assembly import choose_device
 from avalanche_subspace.experiments.cli import main
-from avalanche_subspace.experiments.evaluation import evaluate
-from avalanche_subspace.experiments.streams import build_streams
+from avalanche_subspace.experiments.run.assembly import choose_device
+from avalanche_subspace.experiments.run.evaluation import evaluate
+from avalanche_subspace.experiments.run.streams import build_streams
 from avalanche_subspace.models import MLP
 from tests.datasets.test_images import write_folder
 from tests.experiments.helpers import OURS, REPLAY, USER, curves, outcome, result, run
@@ -201,6 +201,8 @@ def test_the_users_own_images_and_model(tmp_path, monkeypatch):
 
 def test_parallel_jobs_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert str(choose_device("auto", 0)) == ("cuda:0" if torch.cuda.is_available() else "cpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert [str(choose_device("auto", slot)) for slot in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
 
 

@@ -5,9 +5,10 @@ import signal
 import psutil
 import pytest
 
-from avalanche_subspace.experiments import slurm
 from avalanche_subspace.experiments.errors import UsageError
-from avalanche_subspace.experiments.sweep import sweep
+from avalanche_subspace.experiments.folder import OutputFolder
+from avalanche_subspace.experiments.launch import slurm
+from avalanche_subspace.experiments.launch.sweep import sweep
 from tests.experiments.helpers import outcome, run, write_config
 from tests.experiments.test_resume import RUN, settings, wait_for
 
@@ -26,8 +27,11 @@ def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path, monkeypatch):
         return as_completed(jobs, **options)
 
     monkeypatch.setattr(submitit.helpers, "as_completed", pre_empting)
-    assert sweep(write_config(tmp_path, **settings(tmp_path)), tmp_path / "out", cluster="local") == 0
-    [log] = (tmp_path / "out" / slurm.LOG_FOLDER).glob("*.err")
+    assert (
+        sweep(write_config(tmp_path, **settings(tmp_path)), OutputFolder(tmp_path / "out"), cluster="local")
+        == 0
+    )
+    [log] = OutputFolder(tmp_path / "out").slurm_logs.glob("*.err")
     assert "resuming after experience" in log.read_text()
     assert run(tmp_path / "whole", **settings(tmp_path / "whole")) == 0
     assert outcome(tmp_path / RUN) == outcome(tmp_path / "whole" / RUN)
@@ -35,4 +39,4 @@ def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path, monkeypatch):
 
 def test_an_unknown_parameter_is_named(tmp_path):
     with pytest.raises(UsageError, match="partiton"):
-        slurm.make_executor(tmp_path, {"partiton": "x"}, "local")
+        slurm.make_executor(OutputFolder(tmp_path), {"partiton": "x"}, "local")

@@ -3,11 +3,12 @@ import pickletools
 import pytest
 import torch
 
-from avalanche_subspace.experiments import run as runs
-from avalanche_subspace.experiments.assembly import checked_settings
 from avalanche_subspace.experiments.cli import main
-from avalanche_subspace.experiments.config import load_config
-from avalanche_subspace.experiments.plan import Options, Run
+from avalanche_subspace.experiments.config.plan import Options, Run
+from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.config.settings import checked_settings
+from avalanche_subspace.experiments.folder import OutputFolder
+from avalanche_subspace.experiments.run import execute as runs
 from tests.datasets.test_half_first import write_imagenet
 from tests.experiments.helpers import USER, curves, outcome, result, run, write_config
 
@@ -67,7 +68,9 @@ def test_checkpoints_name_only_stable_classes(tmp_path):
     changes = settings(write_imagenet(tmp_path), {"type": "AANet"}, PLUGINS[2:])
     config = load_config(write_config(tmp_path, **changes))
     (tmp_path / "ours/seed-0").mkdir(parents=True)
-    runs.execute(Run("ours", 0, checked_settings(config.settings("ours"), "ours")), Options(tmp_path))
+    runs.execute(
+        Run("ours", 0, checked_settings(config.settings("ours"), "ours")), Options(OutputFolder(tmp_path))
+    )
     content = (
         torch.load(tmp_path / "ours/seed-0/checkpoint.pt", weights_only=True)["pickle"].numpy().tobytes()
     )

@@ -1,0 +1,175 @@
+"""The runner from a script or a notebook."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from avalanche_subspace.experiments.cli import FAILED, MISUSED
+from avalanche_subspace.experiments.config.yaml_files import dump_yaml
+from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.experiments.report.results import load_variants, unfinished_runs
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_FIGURES = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting")
+
+
+def compare(
+    config: str | Path | Mapping[str, Any],
+    output: str | Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    methods: Sequence[str] = (),
+    seeds: Sequence[int] = (),
+    jobs: int = 1,
+) -> pd.DataFrame:
+    """Do what ``avalanche-subspace run`` does, and return ``load_results(output)``.
+
+    The runs have processes of their own, so your classes must be in a module that those can import.
+
+    Args:
+        config: a shipped name, the path of a YAML file, or a dictionary with the same keys.
+        output: the folder for the runs. Runs that are finished there are not repeated.
+        overrides: settings to change, such as ``{"optimizer.lr": 0.1}``.
+        methods: the methods to run. By default, all.
+        seeds: the training seeds. By default, the config's.
+        jobs: the number of runs at a time.
+
+    Raises:
+        ValueError: if the config, its data or the folder is wrong. Nothing has been trained then.
+        RuntimeError: if no run has finished. If only some have failed, there is a warning instead.
+
+    Examples:
+        >>> table = compare("quickstart", folder, methods=["naive"], overrides={"training.train_epochs": 1})
+        >>> list(table["method"])
+        ['naive']
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(config, Mapping):
+            text, config = _as_text(config), Path(scratch, f"{Path(output).resolve().name}.yaml")
+            config.write_text(text, encoding="utf-8")
+        words = [f"--output={output}", f"--jobs={jobs}", str(config)]
+        changes = dict(overrides or {}) | ({"seeds": list(seeds)} if len(seeds) else {})
+        words += [f"{key}={_as_text(value)}" for key, value in changes.items()]
+        words += ["--methods", *([methods] if isinstance(methods, str) else methods)] if methods else []
+        status, messages = _command(words)
+    if status == MISUSED:
+        raise ValueError(messages.rpartition("error: ")[2].strip())
+    if (
+        status not in (0, FAILED)
+        or (status and "FAILED" not in messages)
+        or (table := load_results(output)).empty
+    ):
+        raise RuntimeError(f"The comparison failed:\n{messages[-2000:]}")
+    return table
+
+
+def load_results(output: str | Path) -> pd.DataFrame:
+    """The finished runs of an output folder, one row each. A warning names any others.
+
+    The columns are ``method``, ``seed``, each key of a grid, the figures of the report as fractions
+    (those on validation data start with ``validation_``), ``seconds``, ``accuracy_matrix`` and ``folder``.
+
+    Examples:
+        >>> table = load_results(finished)
+        >>> table.groupby("method")["average_accuracy"].mean().index.tolist()
+        ['ours']
+    """
+    with _as_value_error():
+        folder = OutputFolder(Path(output))
+        variants, missing = load_variants(folder), unfinished_runs(folder)
+    if missing:
+        warnings.warn(
+            f"Left out: {'; '.join(f'{run} ({state})' for run, state in missing.items())}", stacklevel=2
+        )
+    return pd.DataFrame(
+        [_row(result, v.folders[seed]) for v in variants for seed, result in sorted(v.results.items())]
+    )
+
+
+def load_model(run: str | Path) -> "nn.Module":
+    """The trained model of one run, on the CPU and in evaluation mode, with its heads as they have grown.
+
+    Its ``class_names`` has the name for each output, or one such list for each task head. Its
+    ``normalization`` is the mean and deviation that the benchmark's ``normalize`` used, or None.
+    Loading runs code, as unpickling does, so open only folders that you trust.
+
+    Examples:
+        >>> model = load_model(finished / "ours" / "seed-0")
+        >>> model.class_names[:3]
+        ['0', '1', '2']
+    """
+    from avalanche_subspace.experiments.run import final_model
+
+    with _as_value_error():
+        return final_model.load(RunFolder(Path(run)))
+
+
+def _row(result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
+    row = {"method": result["method"], "seed": result["seed"], **result["grid"]}
+    row |= {key: result.get(key) for key in (*_FIGURES, "final_accuracy", "forward_transfer")}
+    row |= {f"validation_{key}": result["validation"][key] for key in _FIGURES if result["validation"]}
+    row = {
+        key: float("nan") if value is None and key not in result["grid"] else value
+        for key, value in row.items()
+    }
+    return row | {
+        "seconds": result["seconds"],
+        "accuracy_matrix": result["accuracy_matrix"],
+        "folder": str(folder.path),
+    }
+
+
+def _command(words: list[str]) -> tuple[int, str]:
+    """In a new process, because workers would otherwise import the caller's script, and run it again."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"}
+    command, lines = [sys.executable, "-m", "avalanche_subspace", "run", *words], []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                print(line, end="", file=sys.stderr)
+                lines.append(line)
+        except KeyboardInterrupt:
+            process.kill()
+            raise
+    return process.returncode, "".join(lines)
+
+
+def _as_text(value: Any) -> str:
+    return dump_yaml(json.loads(json.dumps(value, default=_plain)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, range | Mapping):
+        return list(value) if isinstance(value, range) else dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if (name := getattr(value, "__qualname__", "<")).count("<") or value.__module__ == "__main__":
+        raise ValueError(
+            f"A config cannot hold {value!r}. Give a class or function from a module that can be imported, "
+            "as {'type': it, ...its arguments}."
+        )
+    return f"{value.__module__}.{name}"
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,1 @@
+"""From a YAML file to checked settings, one set for each run."""

@@ -1,0 +1,211 @@
+"""The keys of a config file. What they name is checked later, once Avalanche is imported."""
+
+import difflib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from avalanche_subspace.experiments.config.keypaths import set_value
+from avalanche_subspace.experiments.config.yaml_files import parse_yaml, read_yaml
+from avalanche_subspace.experiments.errors import UsageError, unknown
+from avalanche_subspace.experiments.folder import RESERVED_NAMES
+
+_METHOD_NAME = re.compile(r"[^\W_]([\w +().-]{0,62}[\w+)])?")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _no_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+# A type and its arguments. A bare name stands for one with no arguments.
+Component = Annotated[dict[str, Any], BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)]
+Components = Annotated[list[Component], BeforeValidator(_listed)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)]
+Values = Annotated[
+    list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
+]
+Grids = Annotated[list[dict[str, Values]], BeforeValidator(_listed)]
+Text = Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_no_booleans)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class EarlyStopping(_Section):
+    patience: Count
+    metric: Literal["loss", "accuracy"] = "loss"
+    margin: Annotated[float, Field(ge=0), BeforeValidator(_no_booleans)] = 0.0
+
+
+class _Steps(_Section):
+    """A method that names one of these, even as null, replaces the shared one."""
+
+    clip_gradient_norm: Annotated[float, Field(gt=0), BeforeValidator(_no_booleans)] | None = None
+    accumulate: Count = 1
+    early_stopping: EarlyStopping | None = None
+
+
+class Method(_Steps):
+    strategy: Component = {"type": "Naive"}
+    plugins: Components = []
+    model: Component = {}
+    optimizer: Component = {}
+    scheduler: Component | None = {}
+    criterion: Component = {}
+    training: Arguments = {}
+    grid: Grids = []
+
+
+class _Shared(_Steps):
+    benchmark: Component
+    model: Component
+    optimizer: Component
+    scheduler: Annotated[Component, BeforeValidator(lambda v: {} if v is None else v)] = {}
+    criterion: Component = {"type": "CrossEntropyLoss"}
+    training: Arguments = {}
+    metrics: Components = [
+        {"type": "accuracy_metrics", "epoch": True, "stream": True},
+        {"type": "loss_metrics", "epoch": True, "stream": True},
+    ]
+    validation: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_booleans)] = 0.0
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    threads: Count | None = None
+    bfloat16: bool = False
+    compile: bool = False
+    loggers: Components = []
+    forward_transfer: bool = False
+
+
+class Settings(_Shared):
+    """Everything that one run needs, but for its seed."""
+
+    strategy: Component
+    plugins: Components
+
+
+# Keys that format 1's first release lacked, with the values that it behaved as.
+LATER_KEYS = {
+    name: Settings.model_fields[name].default for name in (*_Steps.model_fields, "forward_transfer")
+}
+# Arguments that change what is shown, checked or held at once, and no weight.
+IDLE_ARGUMENTS = {"progress", "verify", "verbose", "eval_mb_size"}
+# CSVLogger writes a 0 for each of these that is not measured.
+_CSV_METRICS = [
+    {"type": "accuracy_metrics", "epoch": True, "experience": True, "stream": True},
+    {"type": "loss_metrics", "epoch": True, "experience": True, "stream": True},
+    {"type": "forgetting_metrics", "experience": True},
+]
+
+
+class Config(_Shared):
+    description: Text = ""
+    cost: Text = ""
+    notes: Text = ""
+    methods: Annotated[dict[str, Annotated[Method, BeforeValidator(lambda v: v or {})]], Field(min_length=1)]
+    seeds: Annotated[list[Seed], BeforeValidator(_listed), Field(min_length=1)] = [0]
+    grid: Grids = []
+    baseline: Annotated[list[str], BeforeValidator(_listed)] = []
+    rank_by: Literal["average_accuracy", "average_incremental_accuracy"] = "average_accuracy"
+    share_first_experience: bool = False
+    slurm: Arguments = {}
+
+    @field_validator("methods")
+    @classmethod
+    def _names_are_folders(cls, methods: dict[str, Method]) -> dict[str, Method]:
+        for name in methods:
+            if not _METHOD_NAME.fullmatch(name) or name.lower() in RESERVED_NAMES:
+                raise ValueError(
+                    f"{name!r} cannot name a folder. Use up to 64 letters, digits, spaces and _+-.(), "
+                    f"starting with a letter or digit, and none of {', '.join(sorted(RESERVED_NAMES))}"
+                )
+        if len({name.casefold() for name in methods}) < len(methods):
+            raise ValueError("two names differ only in case, and would share a folder on some systems")
+        return methods
+
+    @field_validator("seeds")
+    @classmethod
+    def _seeds_are_distinct(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is given twice")
+        return seeds
+
+    def settings(self, method: str) -> dict[str, Any]:
+        """A method's sections add to the shared ones, or replace them if they name a type."""
+        merged = self.model_dump(include=set(_Shared.model_fields))
+        if "metrics" not in self.model_fields_set and self.logs_to_csv:
+            merged["metrics"] = [dict(spec) for spec in _CSV_METRICS]
+        for key, own in self.methods[method].model_dump(exclude={"grid"}).items():
+            if key in _Steps.model_fields:
+                merged[key] = own if key in self.methods[method].model_fields_set else merged[key]
+            elif own is None:
+                merged[key] = {}
+            else:
+                merged[key] = own if key == "plugins" or "type" in own else merged.get(key, {}) | own
+        return merged
+
+    @property
+    def logs_to_csv(self) -> bool:
+        return any(str(spec.get("type")).endswith("CSVLogger") for spec in self.loggers)
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    data = read_yaml(path)
+    if not isinstance(data, dict):
+        raise UsageError(f"{path} must hold keys such as benchmark, model, optimizer and methods")
+    if isinstance(data.get("methods"), dict):
+        _refuse_mistyped_methods(
+            list(data["methods"]), [override.partition("=")[0] for override in overrides]
+        )
+    for override in overrides:
+        key, _, text = override.partition("=")
+        set_value(data, key, parse_yaml(text, f"The override {override}"))
+    config = validated(Config, data)
+    for name in config.baseline:
+        if name not in config.methods:
+            raise UsageError(f"baseline: {unknown('method', name, config.methods)}")
+    return config
+
+
+def _refuse_mistyped_methods(methods: list[str], keys: list[str]) -> None:
+    """An override may add a method. With a name close to another's, it must say what the method is."""
+    paths = [key.split(".") for key in keys if key.startswith("methods.")]
+    defined = {path[1] for path in paths if path[2:] in ([], ["strategy"], ["strategy", "type"])}
+    for _, name, *_ in paths if "methods" not in keys else ():
+        if name not in {*methods, *defined} and difflib.get_close_matches(name, methods, cutoff=0.75):
+            raise UsageError(
+                f"An override names the {unknown('method', name, methods)} "
+                f"To add a method, give methods.{name}.strategy too."
+            )
+
+
+def validated(section: Any, data: dict[str, Any]) -> Any:
+    try:
+        return section.model_validate(data)
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(section, problem) for problem in error.errors())) from error
+
+
+def _explain(section: Any, problem: Any) -> str:
+    place = problem["loc"]
+    key = ".".join(map(str, place))
+    if problem["type"] == "extra_forbidden":
+        owner = EarlyStopping if "early_stopping" in place[:-1] else Method if len(place) > 1 else section
+        return f"{key}: {unknown('key', place[-1], owner.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{key}: this key is required"
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}"
+    expected = "Input should hold keys and values" if problem["type"] == "model_type" else problem["msg"]
+    return f"{key}: {expected}, not {problem['input']!r}"

@@ -1,0 +1,154 @@
+"""The owner of an output folder: where each file lies, and which files are ours to replace."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from avalanche_subspace.experiments import storage
+from avalanche_subspace.experiments.errors import UsageError
+
+_COMPARISON, _CONFIG, _LOCK = "comparison.json", "config.yaml", ".lock"
+# A folder of format 1 has no record of what we wrote, and its files are known by these words.
+_REPORT_MARKS = {
+    "report.md": b"standard deviation over seeds",
+    "table.csv": b"method,grid,seeds",
+    "table.tex": b"Method & Seeds",
+}
+RESERVED_NAMES = {*_REPORT_MARKS, "figures", _COMPARISON}
+
+
+class RunFolder:
+    """docs/formats.md describes these files."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / _CONFIG
+        self.inputs = path / "inputs.json"
+        self.checkpoint = path / "checkpoint.pt"
+        self.events = path / "events.out.tfevents.0"
+        self.logs = path / "logs"
+        self.scalars = path / "scalars.json"
+        self.weights = path / "weights.pt"
+        self.model = path / "model.pt"
+        self.result = path / "result.json"
+        self.failure = path / "failure.json"
+
+    def lock(self) -> FileLock:
+        return FileLock(self.path / _LOCK)
+
+    def has_started(self) -> bool:
+        return self.result.exists() or self.checkpoint.exists()
+
+    def is_finished(self) -> bool:
+        """A damaged result does not count, and the run writes it again."""
+        try:
+            return self.result.exists() and bool(storage.read_json(self.result))
+        except storage.DamagedError:
+            return False
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    path: Path
+
+    @property
+    def slurm_logs(self) -> Path:
+        return self.path / ".slurm"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.md"
+
+    def run(self, place: Path) -> RunFolder:
+        return RunFolder(self.path / place)
+
+    def first_experience(self, name: str) -> RunFolder:
+        """Where a first experience is trained for all the runs that agree on it."""
+        folder = RunFolder(self.path / ".first-experiences" / name)
+        folder.events = folder.path / "events"  # Without "tfevents", TensorBoard does not show it as a run.
+        return folder
+
+    def place_of(self, run: RunFolder) -> Path:
+        return run.path.relative_to(self.path)
+
+    def runs(self) -> list[RunFolder]:
+        """Every run that was planned, finished or not, except those of comparisons kept inside this one."""
+        found = [*self.path.glob(f"*/seed-*/{_CONFIG}"), *self.path.glob(f"*/*/seed-*/{_CONFIG}")]
+        others = set(self.inner_comparisons())
+        return [RunFolder(path.parent) for path in sorted(found) if others.isdisjoint(path.parents)]
+
+    def inner_comparisons(self) -> list[Path]:
+        return sorted(path.parent for path in self.path.glob(f"*/{_COMPARISON}"))
+
+    def about(self) -> dict[str, Any]:
+        """What the report says of the comparison as a whole. It is empty before the first run."""
+        return storage.read_json(self.path / _COMPARISON) if (self.path / _COMPARISON).exists() else {}
+
+    def describe(self, about: dict[str, Any]) -> None:
+        storage.write_json(self.path / _COMPARISON, about)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise UsageError(
+                f"Another run is writing to {self.path}. Wait for it to end, or choose another --output."
+            ) from None
+        with lock:
+            yield
+
+    def check_report_is_ours(self) -> None:
+        figures = ["figures"] if (self.path / "figures").exists() and not self.about() else []
+        self._refuse_foreign([*_REPORT_MARKS, *figures * (not self.runs())])
+
+    def write_report(self, files: Mapping[str, bytes]) -> None:
+        """All of these files, or none if one would replace something that we did not write."""
+        self._refuse_foreign(list(files))
+        # The record comes first, and keeps the old digests, so that a crash disowns nothing.
+        known = self._written()
+        known |= {name: [*self._digests(name), _digest(content)] for name, content in files.items()}
+        storage.write_json(self._record, {"files": known})
+        for name, content in files.items():
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with storage.atomic(self.path / name) as file:
+                file.write(content)
+
+    @property
+    def _record(self) -> Path:
+        return self.path / ".written.json"
+
+    def _written(self) -> dict[str, list[str]]:
+        return storage.read_json(self._record)["files"] if self._record.exists() else {}
+
+    def _digests(self, name: str) -> list[str]:
+        return [_digest((self.path / name).read_bytes())] if (self.path / name).is_file() else []
+
+    def _refuse_foreign(self, names: list[str]) -> None:
+        written = self._written()
+        for name in names:
+            if (self.path / name).exists() and not self._is_ours(name, written):
+                raise UsageError(
+                    f"{self.path / name} is not ours, or has been edited, and would be overwritten. "
+                    "Move it, or choose another --output."
+                )
+
+    def _is_ours(self, name: str, written: Mapping[str, list[str]]) -> bool:
+        if not (self.path / name).is_file():
+            return False
+        if name in written:
+            return self._digests(name)[0] in written[name]
+        if name in _REPORT_MARKS:
+            content = (self.path / name).read_bytes()
+            return _REPORT_MARKS[name] in content or not content.strip()
+        return self.report.is_file() and f"]({name})".encode() in self.report.read_bytes()
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]

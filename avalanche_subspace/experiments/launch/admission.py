@@ -1,0 +1,94 @@
+"""Whether a sweep may join the runs that an output folder already holds."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from avalanche_subspace.experiments import storage
+from avalanche_subspace.experiments.config.keypaths import differences, get_value, set_value
+from avalanche_subspace.experiments.config.plan import Run, point_folder
+from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, load_config
+from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
+from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+
+# These say where a run happens and who is told of it, not what it is.
+_MACHINE_KEYS = {"device", "threads", "loggers"}
+
+
+def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequence[Run] = ()) -> None:
+    """New seeds, methods and grid values may join a folder. Changed settings, data or code may not.
+
+    The ``inspected`` runs are those whose inputs are known.
+    """
+    output.check_report_is_ours()
+    if not output.about():
+        for folder in (output.run(run.folder) for run in runs):
+            if not folder.has_started() and folder.path.exists() and any(folder.path.iterdir()):
+                raise UsageError(
+                    f"{folder.path} is not ours, and would be overwritten. Choose another --output."
+                )
+    planned = {run.folder.parent: run for run in runs}
+    of_method = {run.method: run for run in runs}
+    for folder in filter(RunFolder.has_started, output.runs()):
+        place = output.place_of(folder).parent
+        run = planned.get(place) or of_method.get(place.parts[0], runs[0])
+        changes = list(_changed_settings(folder, place, run, place in planned))
+        if not changes and folder.inputs.exists():
+            changes = _changed_inputs(folder, place, inspected)
+        if changes:
+            raise UsageError(
+                f"{output.path} holds runs with other settings. In {folder.path}, {'; '.join(changes)}. "
+                "Choose another --output, or delete those runs."
+            )
+
+
+def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool) -> Iterator[str]:
+    config = load_config(folder.config)
+    [method] = config.methods
+    old, new = config.settings(method), copy.deepcopy(run.in_force)
+    keys = set(new) - _MACHINE_KEYS if method == run.method else {"benchmark", "validation"}
+    # What an earlier method names may be gone by now.
+    old = new | {key: old[key] for key in keys}
+    with suppress(UsageError):
+        old = with_defaults(checked_settings(old, method))
+    for key in () if is_planned else run.point:
+        for alias in (
+            key,
+            key.replace("training.", "strategy.", 1),
+            key.replace("strategy.", "training.", 1),
+        ):
+            with suppress(KeyError, UsageError):
+                set_value(new, alias, get_value(old, alias))
+    for key in sorted(keys):
+        for where, before, now in differences(old[key], new[key], key):
+            has_fingerprint = key == "benchmark" and folder.inputs.exists()
+            if where.rpartition(".")[2] not in IDLE_ARGUMENTS and not _has_moved(
+                before, now, has_fingerprint
+            ):
+                yield f"{where} was {before} and is now {now}"
+    if method == run.method and bool(point_folder(run.point)) != (len(place.parts) > 1):
+        yield f"{method} ran {'without' if run.point else 'with'} a grid"
+
+
+def _has_moved(before: Any, now: Any, has_fingerprint: bool) -> bool:
+    """Whether two values are places of one file. With a fingerprint, its content is compared instead."""
+    if not all(isinstance(value, str) and Path(value).is_absolute() for value in (before, now)):
+        return False
+    return has_fingerprint or (Path(before).name == Path(now).name and not Path(before).exists())
+
+
+def _changed_inputs(folder: RunFolder, place: Path, inspected: Sequence[Run]) -> list[str]:
+    old, changes = storage.read_json(folder.inputs), []
+    for run in inspected:
+        varies_data = any(key.startswith("benchmark") for key in run.point)
+        is_comparable = run.folder.parent == place or not (varies_data or "benchmark" in place.name)
+        if is_comparable and run.inputs.get("data", old["data"]) != old["data"]:
+            changes.append("the data has changed since that run began")
+        changed = [
+            name for name, code in run.inputs.get("code", {}).items() if old["code"].get(name, code) != code
+        ]
+        changes += [f"the code of {name} has changed since that run began" for name in changed]
+    return list(dict.fromkeys(changes))

@@ -1,0 +1,1 @@
+"""From the finished runs of a folder to tables, figures and a report."""

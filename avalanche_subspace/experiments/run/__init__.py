@@ -1,0 +1,1 @@
+"""One run: building it, training it, saving it and recording it."""

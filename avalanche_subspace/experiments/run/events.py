@@ -1,0 +1,110 @@
+"""One TensorBoard file a run, which can be cut back to a checkpoint and continued."""
+
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from avalanche.logging import BaseLogger, TensorboardLogger
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import FileWriter, SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+_FLUSH_SECONDS = 5
+
+
+class _Appender(FileWriter):
+    """Writes in the caller's thread, so that a full disk stops the run instead of a helper."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = path.open("ab")
+        self._records = RecordWriter(self.file)
+        self._flushed = 0.0
+
+    def add_event(self, event: Any, step: Any = None, walltime: Any = None) -> None:
+        event.wall_time, event.step = time.time(), int(step or 0)
+        self._records.write(event.SerializeToString())
+        if event.wall_time > self._flushed + _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        self.file.flush()
+        self._flushed = time.time()
+
+
+class _Writer(SummaryWriter):
+    def __init__(self, appender: _Appender) -> None:
+        self._appender = appender
+        super().__init__(".")
+
+    def _get_file_writer(self) -> _Appender:
+        return self._appender
+
+
+class EventLog(TensorboardLogger):
+    """Avalanche's TensorBoard logger, on that file."""
+
+    def __init__(self, path: Path) -> None:
+        BaseLogger.__init__(self)
+        self._path = path
+        self._appender = _Appender(path)
+        self.writer = _Writer(self._appender)
+
+    def rewind(self, size: int) -> None:
+        """Drop what was logged after the file had ``size`` bytes."""
+        self._appender.file.truncate(min(size, self._path.stat().st_size))
+        if not self.sync():
+            self._appender.add_event(Event(file_version="brain.Event:2"))
+
+    def content(self) -> bytes:
+        self._appender.flush()
+        return self._path.read_bytes()
+
+    def replace_content(self, content: bytes) -> None:
+        self._appender.file.truncate(0)
+        self._appender.file.write(content)
+        self._appender.flush()
+
+    def sync(self) -> int:
+        """Put everything on disk, and return the file's size."""
+        self._appender.flush()
+        os.fsync(self._appender.file.fileno())
+        return self._path.stat().st_size
+
+    def close(self) -> None:
+        self._appender.file.close()
+
+    def append_file(self, path: Path) -> None:
+        for event in LegacyEventFileLoader(str(path)).Load():
+            if event.HasField("summary"):
+                self._appender.add_event(event, event.step)
+
+    def log_hyperparameters(self, values: dict[str, Any], metric_tags: Iterable[str]) -> None:
+        # add_hparams would put them in a run of their own, apart from the curves.
+        for summary in hparams(values, dict.fromkeys(metric_tags, 0))[:2]:
+            self._appender.add_summary(summary)
+
+    def images(self, prefix: str) -> dict[tuple[str, int], bytes]:
+        """As PNG, the figures whose tags start with ``prefix``, by the rest of the tag and the step."""
+        self.sync()
+        return {
+            (value.tag.removeprefix(prefix), event.step): value.image.encoded_image_string
+            for event in LegacyEventFileLoader(str(self._path)).Load()
+            for value in event.summary.value
+            if value.tag.startswith(prefix) and value.HasField("image")
+        }
+
+    def scalars(self, prefixes: tuple[str, ...]) -> dict[str, dict[str, list[Any]]]:
+        """The logged curves whose tags start with one of ``prefixes``."""
+        self.sync()
+        curves: dict[str, dict[str, list[Any]]] = {}
+        for event in LegacyEventFileLoader(str(self._path)).Load():
+            for value in event.summary.value:
+                if value.tag.startswith(prefixes) and value.HasField("simple_value"):
+                    curve = curves.setdefault(value.tag, {"steps": [], "values": []})
+                    curve["steps"].append(event.step)
+                    curve["values"].append(float(f"{value.simple_value:.5g}"))
+        return curves

@@ -1,0 +1,41 @@
+"""What code and machine produced a result."""
+
+import json
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGES = ("avalanche-subspace", "avalanche-lib", "hessian-eigenthings", "torch", "torchvision", "numpy")
+_CHECKOUT = Path(__file__).parents[3]
+
+
+def provenance(device: torch.device) -> dict[str, Any]:
+    versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
+    hardware = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processor": _processor(),
+        "threads": torch.get_num_threads(),
+    }
+    return {"versions": versions, "commit": _commit(), "hardware": hardware}
+
+
+def _commit() -> str | None:
+    if not (_CHECKOUT / ".git").exists():
+        origin = metadata.distribution("avalanche-subspace").read_text("direct_url.json")
+        return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=_CHECKOUT, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    return name[1] if name else platform.processor() or platform.machine()

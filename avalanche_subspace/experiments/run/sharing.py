@@ -1,0 +1,70 @@
+"""Which runs train the same first experience, and how each goes on from it."""
+
+from dataclasses import replace
+from typing import Any
+
+from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin
+from avalanche_subspace.datasets import HalfFirstCIFAR100, HalfFirstImageNet
+from avalanche_subspace.experiments.config.components import build, find
+from avalanche_subspace.experiments.config.plan import Run, digest
+from avalanche_subspace.experiments.config.schema import LATER_KEYS
+from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.strategies import AANet
+
+
+def donor_of(run: Run) -> Run:
+    """The run without whatever only starts in the second experience."""
+    settings, idle = dict(run.settings), _idle_plugins(run.settings["plugins"])
+    settings["plugins"] = [spec for index, spec in enumerate(settings["plugins"]) if index not in idle]
+    if _is_aanet(run):
+        for section in ("training", "strategy"):
+            settings[section] = {key: v for key, v in settings[section].items() if key != "aggregation_lr"}
+        settings["strategy"]["type"] = "PODNet"
+    return replace(run, settings=settings)
+
+
+def shared_folder(output: OutputFolder, donor: Run, device_type: str) -> RunFolder:
+    unused = {"loggers", *(key for key, default in LATER_KEYS.items() if donor.settings[key] == default)}
+    settings = {key: value for key, value in donor.settings.items() if key not in unused}
+    half_first = find(settings["benchmark"]["type"], "benchmark") in (HalfFirstCIFAR100, HalfFirstImageNet)
+    # Periodic evaluation would log the later experiences too.
+    if half_first and (settings["training"] | settings["strategy"]).get("eval_every", -1) < 0:
+        settings["benchmark"] = {key: value for key, value in settings["benchmark"].items() if key != "steps"}
+    # One from before inputs were recorded has the shorter name.
+    early = output.first_experience(digest([donor.seed, device_type, settings]))
+    inputs = [donor.inputs.get("source"), donor.inputs.get("code")]
+    return (
+        early
+        if early.has_started()
+        else output.first_experience(digest([donor.seed, device_type, settings, inputs]))
+    )
+
+
+def take_over(strategy: Any, run: Run, first_experience: Any) -> Any:
+    """What ``run``'s own strategy would now be, from the donor's trained one."""
+    if _is_aanet(run):
+        arguments = run.settings["training"] | run.settings["strategy"]
+        strategy = AANet._continuing(strategy, arguments.get("aggregation_lr", 0.0))
+    strategy.experience = first_experience
+    for index in _idle_plugins(run.settings["plugins"]):
+        plugin = build(run.settings["plugins"][index], "plugin")
+        strategy.plugins.insert(index, plugin)
+        plugin.after_training_exp(strategy)
+    strategy.experience = None
+    return strategy
+
+
+def _is_aanet(run: Run) -> bool:
+    return find(run.settings["strategy"]["type"], "strategy") is AANet
+
+
+def _idle_plugins(specs: list[dict[str, Any]]) -> list[int]:
+    types = [find(spec["type"], "plugin") for spec in specs]
+    # The spectrum follows a projection's choice of parameters from the first step on.
+    followed = HessianSpectrumPlugin in types
+    return [
+        index
+        for index, (kind, spec) in enumerate(zip(types, specs, strict=True))
+        if kind is EOPCPlugin
+        or (kind is SubspaceProjectionPlugin and not (followed and spec.get("parameters")))
+    ]

@@ -1,0 +1,113 @@
+"""What the runner adds while a strategy trains: a divergence check, bfloat16 and a progress bar."""
+
+import copy
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.training import JointTraining
+from torch import Tensor
+from tqdm import tqdm
+
+from avalanche_subspace._isolation import replaced
+from avalanche_subspace.experiments.run.streams import Streams
+from avalanche_subspace.experiments.run.updates import Updates
+from avalanche_subspace.experiments.run.watching import Watch
+from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data, repairs_for
+from avalanche_subspace.host.strategy import position
+from avalanche_subspace.strategies.epochs import ResumableStrategy
+
+
+def train(
+    strategy: Any, streams: Streams, index: int, settings: dict[str, Any], display: str | SupervisedPlugin
+) -> bool:
+    """Returns whether that experience is finished. A strategy that can resume trains only one epoch.
+
+    ``display`` is the title of a progress bar, or a plugin that reports in its place.
+    """
+    joint = isinstance(strategy, JointTraining)
+    with ExitStack() as stack:
+        title = display if isinstance(display, str) else None
+        bar = stack.enter_context(tqdm(desc=title, unit="step", leave=False, disable=title is None))
+        autocast = stack.enter_context(ExitStack())
+        first: list[Any] = [_Supervision(bar, autocast), *([] if title else [display])]
+        if settings["accumulate"] > 1 or settings["clip_gradient_norm"]:
+            first.append(Updates(settings["accumulate"], settings["clip_gradient_norm"]))
+        last = [_Autocast(autocast)] if settings["bfloat16"] else []
+        # Attached for this call only, so that no checkpoint refers to them.
+        strategy.plugins[:] = [*first, *strategy.plugins, *last]
+        for plugin in (*first, *last):
+            stack.callback(strategy.plugins.remove, plugin)
+        for watch in (plugin for plugin in strategy.plugins if isinstance(plugin, Watch)):
+            watched = streams.validation if joint else streams.validation[index : index + 1]
+            stack.enter_context(replaced(watch, "validation", watched))
+        stack.enter_context(repairs_for(strategy))
+        if isinstance(strategy, ResumableStrategy):
+            return strategy.train_for(streams.train[index], 1, eval_streams=[streams.test])
+        # A copy, because BiC replaces its experience's data set.
+        strategy.train(
+            streams.train if joint else copy.copy(streams.train[index]), eval_streams=[streams.test]
+        )
+    release_training_data(strategy)
+    return True
+
+
+class _Supervision(SupervisedPlugin):
+    def __init__(self, bar: Any, autocast: ExitStack) -> None:
+        super().__init__()
+        self._bar = bar
+        self._autocast = autocast
+        self._all_finite: Tensor | bool = True
+
+    def before_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if self._bar.total is None and hasattr(strategy.dataloader, "__len__"):
+            epochs = 1 if isinstance(strategy, ResumableStrategy) else strategy.train_epochs
+            self._bar.total = epochs * len(strategy.dataloader)
+
+    def after_forward(self, strategy: Any, **kwargs: Any) -> None:
+        self._autocast.close()
+        # Some losses raise on NaN, with a message that does not say so.
+        if isinstance(output := strategy.mb_output, Tensor) and output.is_cpu and output.isnan().any():
+            _diverged(strategy, "the model's output, and so the loss, is NaN")
+
+    def after_backward(self, strategy: Any, **kwargs: Any) -> None:
+        self._bar.update()
+        if not strategy.loss.is_cpu:
+            # Reading it now would make the host wait for the device at every step.
+            self._all_finite = strategy.loss.isfinite().all() & self._all_finite
+        elif not strategy.loss.isfinite().all():
+            _diverged(strategy, f"the loss is {'NaN' if strategy.loss.isnan().any() else 'infinite'}")
+
+    def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
+        if not self._all_finite:
+            _diverged(strategy, "a loss was NaN or infinite in the epoch that ended")
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        if not all(parameter.isfinite().all() for parameter in strategy.model.parameters()):
+            _diverged(strategy, "the weights are NaN or infinite")
+
+
+def _diverged(strategy: Any, cause: str) -> None:
+    raise FloatingPointError(f"training diverged: {cause} {position(strategy)}. Try a lower learning rate.")
+
+
+class _Autocast(SupervisedPlugin):
+    """Starts after every other plugin's ``before_forward``, and ends before any ``after_forward``.
+
+    So teachers, losses, curvature and evaluation all keep their precision.
+    """
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def before_forward(self, strategy: Any, **kwargs: Any) -> None:
+        for hook in keep_heads_in_float32(strategy.model):
+            self._stack.callback(hook.remove)
+        self._stack.callback(strategy.model.register_forward_hook(_in_float32).remove)
+        self._stack.enter_context(torch.autocast(strategy.device.type, torch.bfloat16))
+
+
+def _in_float32(model: Any, inputs: Any, output: Any) -> Any:
+    return output.float() if isinstance(output, torch.Tensor) else output

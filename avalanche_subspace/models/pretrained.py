@@ -1,0 +1,97 @@
+"""Pretrained backbones from timm and transformers, under Avalanche's growing heads."""
+
+from importlib import import_module
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from avalanche_subspace.models.study import _OneHead, _TaskHeads
+
+
+def PretrainedVision(
+    name: str, *, task_heads: bool = False, frozen: bool = False, image_size: int | None = None
+) -> nn.Module:
+    """A timm model that does its own preprocessing. It takes images with values in [0, 1].
+
+    Args:
+        name: its name in timm, such as ``"resnet18.a1_in1k"``.
+        task_heads: whether each task gets a head of its own, in place of one head that grows.
+        frozen: whether only the heads are trained.
+        image_size: what images are resized to. By default, the size that the model was trained on.
+    """
+    network = _library("timm").create_model(name, pretrained=True, num_classes=0)
+    return _with_head(_Images(network, frozen, image_size), task_heads)
+
+
+def PretrainedText(name: str, *, task_heads: bool = False, frozen: bool = False) -> nn.Module:
+    """A transformers encoder, whose features are the mean over a text's tokens. It takes padded token ids.
+
+    ``name`` is its name on Hugging Face, or a folder. The other arguments are as for ``PretrainedVision``.
+    """
+    network = _library("transformers").AutoModel.from_pretrained(name, use_kernels=False, dtype=torch.float32)
+    if network.config.pad_token_id is None:
+        raise ValueError(f"{name} has no padding token. Choose an encoder, such as a BERT.")
+    return _with_head(_Texts(network.train(), frozen), task_heads)
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"This needs {name}: install avalanche-subspace with the extra [huggingface]"
+        ) from error
+
+
+class _Backbone(nn.Module):
+    size: int
+
+    def __init__(self, network: Any, frozen: bool) -> None:
+        super().__init__()
+        self.network: Any = network.requires_grad_(not frozen)
+        self._frozen = frozen
+        self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        # A frozen backbone keeps its statistics too.
+        return super().train(mode and not self._frozen)
+
+
+class _Images(_Backbone):
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, network: Any, frozen: bool, image_size: int | None) -> None:
+        super().__init__(network, frozen)
+        trained = network.pretrained_cfg
+        self.size = getattr(network, "head_hidden_size", network.num_features)
+        self._image_size, self._mode = image_size or trained["input_size"][-1], trained["interpolation"]
+        self.register_buffer("mean", torch.tensor(trained["mean"])[:, None, None])
+        self.register_buffer("deviation", torch.tensor(trained["std"])[:, None, None])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and (x.min() < 0 or x.max() > 1.001):
+            raise ValueError(
+                "PretrainedVision normalises images itself, so the benchmark must leave them in [0, 1]"
+            )
+        x = F.interpolate(x, self._image_size, mode=self._mode, antialias=True)
+        return self.network((x - self.mean) / self.deviation)
+
+
+class _Texts(_Backbone):
+    def __init__(self, network: Any, frozen: bool) -> None:
+        super().__init__(network, frozen)
+        self.size = network.config.hidden_size
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        mask = tokens != self.network.config.pad_token_id
+        used = mask.any(dim=0)
+        tokens, mask = tokens[:, used], mask[:, used]
+        states = self.network(input_ids=tokens, attention_mask=mask).last_hidden_state
+        return (states * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
+
+
+def _with_head(backbone: _Backbone, task_heads: bool) -> nn.Module:
+    return _TaskHeads(backbone, backbone.size) if task_heads else _OneHead(backbone, backbone.size, None)

@@ -1,0 +1,317 @@
+"""The tracker beside other ways to keep a Hessian's top subspace current. Run it on an idle machine.
+
+python -m benchmarks.speed.curvature [mlp] [cnn] [scaling] [resnets] [whole_run] [--output DIR]
+
+It needs Linux, for peak memory, and the extra [peers].
+"""
+
+import copy
+import ctypes
+import gc
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import hessian_eigenthings
+import numpy as np
+import pyhessian
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks import PermutedMNIST, SplitCIFAR10, SplitCIFAR100
+from avalanche.logging import BaseLogger
+from avalanche.models.resnet32 import resnet32
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+from curvlinops import HessianLinearOperator
+from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
+from torch import Tensor, nn
+from torchvision.models import resnet18
+
+from avalanche_subspace import SubspaceProjectionPlugin
+from avalanche_subspace._flat import flatten
+from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker, krylov
+from avalanche_subspace.host.batches import read_batch, whole_batch_loading
+from avalanche_subspace.models import CNN, MLP
+from benchmarks.common import run_studies, seconds
+
+K, SAMPLES, BATCH, EPOCHS = 10, 2000, 128, 5
+REFERENCE_SAMPLES = 20_000
+
+
+@dataclass
+class Problem:
+    """Two tasks in a row. With task heads, the head starts afresh and is not in the Hessian."""
+
+    model: Any
+    tasks: list[Any]
+    lr: float
+    task_heads: bool
+    checked_steps: list[int]
+    peer_steps: list[int]
+    peer_batch: int = SAMPLES
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict((self.model.features if self.task_heads else self.model).named_parameters())
+
+    def sampler(self, samples: int, seed: int) -> HessianSampler:
+        return HessianSampler(
+            lambda batch: F.cross_entropy(self.model(batch[0]), batch[1]),
+            self.parameters(),
+            partial(read_batch, self.tasks[1]),
+            len(self.tasks[1]),
+            samples=samples,
+            seed=seed,
+        )
+
+    def train(self, task: int) -> Iterator[Callable[[], None]]:
+        """Yields each plain SGD step of a task, for the caller to take."""
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=self.lr)
+        if self.task_heads:
+            self.model.classifier.reset_parameters()
+
+        def step(x: Tensor, y: Tensor, *_: Tensor) -> None:
+            optimizer.zero_grad()
+            F.cross_entropy(self.model(x), y).backward()
+            optimizer.step()
+
+        for _ in range(EPOCHS):
+            for indices in torch.randperm(len(self.tasks[task])).split(BATCH):
+                yield partial(step, *read_batch(self.tasks[task], indices))
+
+
+def permuted_mnist(width: int = 100) -> Problem:
+    stream = PermutedMNIST(2, seed=0, train_transform=None, eval_transform=None).train_stream
+    steps = [0, 1, 3, 6, 10, 15, 22, 30, 45, 60, 90, 130, 200, 300, 450, 700, 1000, 1400, 1800, 2300]
+    return Problem(MLP(width=width), [e.dataset for e in stream], 0.01, False, steps, [10, 200, 1400])
+
+
+def split_cifar100() -> Problem:
+    stream = SplitCIFAR100(10, seed=0, class_ids_from_zero_in_each_exp=True).train_stream
+    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60], 100)
+
+
+def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, the seconds, and the megabytes by which the process grew at most."""
+
+    def kilobytes(field: str) -> int:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, started = kilobytes("VmRSS"), time.perf_counter()
+    result = function()
+    return result, time.perf_counter() - started, (kilobytes("VmHWM") - before) * 1024 / 1e6
+
+
+def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
+    """Solves on 2,000 samples, each giving k rows. LOBPCG starts from the ``previous`` step's basis."""
+    x, y, *_ = read_batch(problem.tasks[1], torch.randperm(len(problem.tasks[1]))[:SAMPLES])
+    # On the CNN, small channels-last batches make the peers four times as fast as one plain batch does.
+    x = x.contiguous(memory_format=torch.channels_last)
+    batches = list(zip(x.split(problem.peer_batch), y.split(problem.peer_batch), strict=True))
+    model = copy.deepcopy(problem.model).to(memory_format=torch.contiguous_format)
+    model.zero_grad()
+    model.classifier.requires_grad_(not problem.task_heads)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    theirs = hessian_eigenthings.HessianOperator(
+        model,
+        batches,
+        hessian_eigenthings.supervised_loss(F.cross_entropy),
+        param_filter=lambda name, _: name in trainable,
+    )
+
+    def eigenthings(**options: Any) -> Tensor:
+        return hessian_eigenthings.lanczos(theirs, k=K, **options).eigenvectors
+
+    def curvlinops() -> np.ndarray:
+        operator = HessianLinearOperator(
+            model, nn.CrossEntropyLoss(), [*trainable.values()], batches, check_deterministic=False
+        )
+        return eigsh(operator.to_scipy(), k=K, which="LA", tol=1e-3)[1].T
+
+    def power_iteration() -> Tensor:
+        source = {"dataloader": batches} if len(batches) > 1 else {"data": batches[0]}
+        hessian = pyhessian.hessian(copy.deepcopy(model), F.cross_entropy, **source, cuda=False)
+        return torch.stack([flatten(pieces) for pieces in hessian.eigenvalues(top_n=K)[1]])
+
+    def warm_lobpcg() -> np.ndarray:
+        ours = problem.sampler(SAMPLES, 1).fixed()
+
+        def multiply(columns: np.ndarray) -> np.ndarray:
+            return ours.multiply(torch.from_numpy(columns.T.copy()).float().view(-1, ours.size)).numpy().T
+
+        operator = LinearOperator((ours.size,) * 2, matvec=multiply, matmat=multiply, dtype=np.float32)
+        return lobpcg(operator, previous.vectors.T.numpy().copy(), tol=0.1 * previous.values[-1].item())[1].T
+
+    return {
+        "hessian-eigenthings, defaults": eigenthings,
+        "hessian-eigenthings, 5k steps": partial(
+            eigenthings, max_iter=5 * K, which="LA", reorthogonalize=True
+        ),
+        "curvlinops with eigsh": curvlinops,
+        "PyHessian": power_iteration,
+        "warm LOBPCG on our products": warm_lobpcg,
+        "our lanczos": lambda: Lanczos().solve(problem.sampler(SAMPLES, 2), K).vectors,
+    }
+
+
+def converged(problem: Problem, samples: int, seed: int) -> Subspace:
+    sampler = problem.sampler(samples, seed)
+    return krylov.solve(
+        sampler.fixed(), K, tolerance=0.01, max_products=500, generator=sampler.generator
+    ).subspace
+
+
+def compare(problem: Problem) -> dict[str, Any]:
+    """Along plain SGD's path through the second task, from its first step."""
+    for step in problem.train(0):
+        step()
+    tracker, sampler = Tracker(), problem.sampler(SAMPLES, 0)
+    track = partial(tracker.solve, sampler, K)
+    stops, trials, tracking, training = {}, {}, [], []
+    basis, megabytes = None, 0.0
+    for index, step in enumerate(problem.train(1)):
+        previous = basis
+        if previous is None:
+            basis, first_seconds, megabytes = measured(track)
+            tracking.append(first_seconds)
+        else:
+            started = time.perf_counter()
+            basis = track()
+            tracking.append(time.perf_counter() - started)
+        if index in problem.checked_steps:
+            stops[index] = copy.deepcopy(problem.model.state_dict()), basis
+        for name, solve in peers(problem, previous).items() if index in problem.peer_steps else ():
+            rows, time_taken, peak = measured(solve)
+            print(f"step {index}, {name}: {time_taken:.1f} s", file=sys.stderr)
+            trials.setdefault(name, []).append((time_taken, peak, torch.as_tensor(rows).float()))
+        training.append(seconds(step))
+    print("Nothing more is timed in this study.", file=sys.stderr)
+
+    checks, truths = [], {}
+    for index, (weights, basis) in stops.items():
+        problem.model.load_state_dict(weights)
+        truths[index] = truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
+        checks.append(
+            {
+                "step": index,
+                "tracker_overlap": basis.overlap(truth),
+                "fresh_solve_overlap": converged(problem, SAMPLES, 5000 + index).overlap(truth),
+                "tracker_eigenvalue_error": (basis.values / truth.values - 1).abs().mean().item(),
+            }
+        )
+        print(checks[-1], file=sys.stderr)
+
+    ours = [(fmean(tracking), megabytes, stops[index][1].vectors) for index in problem.peer_steps]
+    solvers = {}
+    for name, runs in ({"tracker": ours} | trials).items():
+        times, peaks, bases = zip(*runs, strict=True)
+        pairs = zip(bases, (truths[index] for index in problem.peer_steps), strict=True)
+        solvers[name] = {
+            "seconds_a_step": fmean(times),
+            "in_sgd_steps": fmean(times) / fmean(training),
+            "times_the_tracker": fmean(times) / fmean(tracking),
+            "peak_megabytes": fmean(peaks),
+            "overlap": fmean(Subspace(rows, truth.values).overlap(truth) for rows, truth in pairs),
+        }
+    return {
+        "sgd_step_seconds": fmean(training),
+        "solvers": solvers,
+        "means": {key: fmean(check[key] for check in checks) for key in list(checks[0])[1:]},
+        "checks": checks,
+    }
+
+
+def scaling() -> list[dict[str, float]]:
+    """One round of the tracker and its peak memory, at ten times the weights and ten times k."""
+    rows = []
+    for width, k in ((100, 10), (640, 10), (100, 100)):
+        problem, tracker = permuted_mnist(width), Tracker(max_interval=1)
+        track = partial(tracker.solve, problem.sampler(SAMPLES, 0), k)
+        _, start_seconds, megabytes = measured(track)
+        weights = flatten(problem.parameters().values())
+        rows.append(
+            {
+                "weights": len(weights),
+                "k": k,
+                "start_seconds": start_seconds,
+                "round_seconds": min(seconds(track) for _ in range(4)),
+                "peak_megabytes": megabytes,
+                "estimated_megabytes": (tracker.vectors_held(k) + k) * weights.nbytes / 1e6,
+            }
+        )
+    return rows
+
+
+def resnets() -> dict[str, Any]:
+    """On CIFAR-10 at the initial weights, with few samples: a converged solve would take hours."""
+    dataset = SplitCIFAR10(1, seed=0).train_stream[0].dataset
+    x, y, *_ = read_batch(dataset, torch.randperm(len(dataset))[:BATCH])
+    results = {}
+    for name, model in (("resnet32", resnet32(num_classes=10)), ("resnet18", resnet18(num_classes=10))):
+        with torch.no_grad():
+            for _ in range(20):  # BatchNorm's statistics must fit the data before they are frozen.
+                model(x[:32])
+        problem = Problem(model.eval(), [dataset] * 2, 0.0, False, [], [])
+        results[name] = _single_steps(problem, x, y)
+    return results
+
+
+def _single_steps(problem: Problem, x: Tensor, y: Tensor) -> dict[str, float]:
+    model, vector = problem.model, torch.randn_like(flatten(problem.parameters().values()))
+    theirs = hessian_eigenthings.HessianOperator(
+        model, [(x, y)], hessian_eigenthings.supervised_loss(F.cross_entropy)
+    )
+    ours = problem.sampler(BATCH, 0).fixed()
+    timed = {
+        "gradient_seconds": lambda: torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()]),
+        "hessian_eigenthings_product_seconds": lambda: theirs @ vector,
+        "our_product_seconds": lambda: ours @ vector,
+    }
+    row = {name: min(seconds(function) for _ in range(2)) for name, function in timed.items()}
+    # A round takes 256 samples, its smallest batch.
+    track = partial(Tracker().solve, problem.sampler(32, 0), K)
+    _, start_seconds, megabytes = measured(track)
+    return row | {
+        "weights": len(vector),
+        "start_seconds_on_32_samples": start_seconds,
+        "start_peak_megabytes": megabytes,
+        "next_step_seconds": seconds(track),
+    }
+
+
+def whole_run() -> dict[str, float]:
+    """Seconds to train the full Permuted MNIST protocol: plain SGD in stock Avalanche, and our bulk SGD.
+
+    Plain SGD does the same work in each of the ten tasks, so it is timed on two.
+    """
+    stream = PermutedMNIST(10, seed=0, train_transform=None, eval_transform=None).train_stream
+
+    def train(tasks: int, *plugins: Any) -> float:
+        model = MLP()
+        strategy = Naive(
+            model=model,
+            optimizer=torch.optim.SGD(model.parameters(), lr=0.01),
+            train_mb_size=BATCH,
+            train_epochs=EPOCHS,
+            plugins=list(plugins),
+            evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
+        )
+        return seconds(partial(strategy.train, stream[:tasks]))
+
+    stock = 5 * train(2)
+    with whole_batch_loading():
+        bulk = train(10, SubspaceProjectionPlugin("bulk", k=K))
+    return {"stock_sgd": stock, "bulk": bulk, "ratio": bulk / stock}
+
+
+if __name__ == "__main__":
+    studies = {"mlp": lambda: compare(permuted_mnist()), "cnn": lambda: compare(split_cifar100())}
+    run_studies("curvature", studies | {f.__name__: f for f in (scaling, resnets, whole_run)}, __doc__)
