@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from avalanche.training.plugins import (
     SynapticIntelligencePlugin,
     bic,
 )
+from avalanche.training.supervised import PackNet
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
@@ -27,6 +29,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.hooks import RemovableHandle
 
+from avalanche_subspace._state import PlainState
 from avalanche_subspace.host.strategy import Strategy
 
 
@@ -42,6 +45,21 @@ def repair_checkpoints() -> None:
     AGEMPlugin.__setstate__ = _restore_agem
     MIRPlugin.__getstate__ = _mir_state
     MIRPlugin.__setstate__ = _restore_mir
+
+
+def repair_packnet() -> None:
+    """``PackNet`` keeps its ``plugins`` as one item of its list, and so never calls them."""
+    construct = PackNet.__init__
+
+    @wraps(construct)
+    def construct_with_our_plugins(self: Any, *arguments: Any, **options: Any) -> None:
+        construct(self, *arguments, **options)
+        if isinstance(given := self.plugins[0], list) and any(
+            isinstance(plugin, PlainState) for plugin in given
+        ):
+            self.plugins[:1] = given
+
+    PackNet.__init__ = construct_with_our_plugins
 
 
 def _restore_agem(plugin: Any, state: dict[str, Any]) -> None:

@@ -37,6 +37,7 @@ class Strategy(Protocol):
     mb_output: Any
     loss: Tensor
     _criterion: Any
+    _stop_training: bool
 
     @property
     def mb_y(self) -> Any: ...

@@ -26,6 +26,8 @@ _LIMITS: list[tuple[Any, set[Need], str]] = [
     (SupervisedMetaLearningTemplate, {Need.STEPS}, "updates the weights in inner and outer loops of its own"),
     (supervised.StreamingLDA, set(Need), "takes no gradient steps"),
     (supervised.ExpertGateStrategy, set(Need), "trains a separate network for each experience"),
+    (supervised.AR1, set(Need), "replays inner activations, in a network and a loop of its own"),
+    (supervised.LearningToPrompt, set(Need), "trains prompts for a frozen network of its own"),
     (supervised.JointTraining, {Need.SEVERAL_EXPERIENCES}, "trains on all experiences at once"),
     ((GDumbPlugin, FromScratchTrainingPlugin), {Need.ONE_MODEL}, "starts each experience from new weights"),
     (supervised.PNNStrategy, {Need.ONE_MODEL}, "trains new columns for each experience, and freezes the old"),

@@ -1,5 +1,6 @@
-"""Adapters from Avalanche's hooks to ``curvature`` and ``paths``. Import them from the top package."""
+"""Adapters from Avalanche's hooks to the methods. Import them from the top package."""
 
-from avalanche_subspace.host.faults import repair_checkpoints
+from avalanche_subspace.host.faults import repair_checkpoints, repair_packnet
 
 repair_checkpoints()
+repair_packnet()

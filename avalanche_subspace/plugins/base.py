@@ -40,6 +40,10 @@ class Adapter(PlainState, SupervisedPlugin):
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         self._awaiting_step = Need.STEPS in self._NEEDS
 
+    def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
+        # A plugin may have stopped the training before its first step.
+        self._awaiting_step &= not strategy._stop_training
+
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
         self._awaiting_step = False
 

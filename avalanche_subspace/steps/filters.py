@@ -54,13 +54,15 @@ class LoRAFilter:
         )
 
     def __call__(self, changes: Sequence[Tensor]) -> Sequence[Tensor]:
+        # B′·A′ − B·A = ΔB·A + B′·ΔA exactly, for the old A and the new B.
+        of_down, of_up = (change.flatten(1)[None] for change in changes)
         down, up = (widened(parameter.detach()).flatten(1)[None] for parameter in self.parameters)
-        maps = (
-            KroneckerMap(self._within(up, self._outputs), self._right, self._gain),
-            KroneckerMap(self._left, self._within(down.mT, self._inputs), self._gain),
+        kept_up = KroneckerMap(self._left, self._within((down - of_down).mT, self._inputs), self._gain)(of_up)
+        kept_down = KroneckerMap(self._within(up - of_up + kept_up, self._outputs), self._right, self._gain)(
+            of_down
         )
         return [
-            each(change.flatten(1)[None]).view_as(change) for each, change in zip(maps, changes, strict=True)
+            kept.reshape(change.shape) for kept, change in zip((kept_down, kept_up), changes, strict=True)
         ]
 
     def _within(self, columns: Tensor, factor: Factor) -> Basis:

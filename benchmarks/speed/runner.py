@@ -57,7 +57,7 @@ def _run(*arguments: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "avalanche_subspace", "run", *arguments, "--output", folder]
         return seconds(
-            lambda: subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parent)
+            lambda: subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[2])
         )
 
 
@@ -94,7 +94,7 @@ def long_stream() -> dict[str, Any]:
             {"type": "SubspaceProjectionPlugin", "subspace": "bulk", "k": 2},
             {"type": "HessianSpectrumPlugin", "k": 2, "every": 1000, "max_bases": 3},
             {"type": "EOPCPlugin"},
-            {"type": "runner.Gauge", "file": str(gauge)},
+            {"type": "benchmarks.speed.runner.Gauge", "file": str(gauge)},
         ]
         config = {
             "benchmark": {"type": "PermutedMNIST", "n_experiences": 50},

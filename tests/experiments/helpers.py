@@ -6,6 +6,11 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.experiments.config.plan import Options, expand
+from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.folder import OutputFolder
+from avalanche_subspace.experiments.launch.check import check_names
+from avalanche_subspace.experiments.run.execute import execute
 
 COMMAND = [sys.executable, "-m", "avalanche_subspace"]
 USER = "tests.experiments.user_code"
@@ -35,6 +40,15 @@ def write_config(folder, **changes):
 def run(folder, *arguments, **changes):
     """Run the base config with these changes into ``folder/out``, and return the exit status."""
     return main(["run", str(write_config(folder, **changes)), "--output", str(folder / "out"), *arguments])
+
+
+def run_here(folder, **changes):
+    """The config's one run, in this process and without a report. Returns its folder."""
+    [only] = check_names(expand(load_config(write_config(folder, **changes))))
+    output = OutputFolder(folder / "out")
+    output.run(only.folder).path.mkdir(parents=True, exist_ok=True)
+    execute(only, Options(output))
+    return output.run(only.folder)
 
 
 def result(run_folder):

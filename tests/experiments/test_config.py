@@ -6,6 +6,7 @@ from avalanche_subspace.experiments.config.schema import load_config
 from avalanche_subspace.experiments.config.yaml_files import dump_yaml, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.launch.check import check_names, try_building
+from avalanche_subspace.experiments.launch.remarks import remarks
 from tests.experiments.helpers import USER, write_config
 
 CLEAN = """\
@@ -74,6 +75,10 @@ def test_a_config_as_people_save_it_is_the_clean_one(tmp_path, content):
         ("  lr: 0.001", "  lr: 0.001\n  lr: 0.1", "duplicate key 'lr', on lines 6 and 7"),
         ("  lr:", "\tlr:", "line 6"),
         ("café", "!!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("seeds: [1]", "early_stopping: {patience: 2}", "early_stopping: .*Set validation"),
+        ("seeds: [1]", "loggers: [{type: CSVLogger, log_folder: x}]", "the runner gives this argument"),
+        ("MLP, input_size: 64", f"{USER}.untyped, bn: no", "model.bn: no would be passed as text"),
+        ("100}", "100, train_epochs: 2}\n    grid: {training.train_epochs: [1, 3]}", "has no effect"),
         ("seeds: [1]", "baseline: ewcc", "baseline: .*Did you mean 'ewc'"),
         ("seeds: [1]", "grid: {optimizer.lrr: [1, 2]}", "Did you mean 'lr'"),
         ("seeds: [1]", "grid: {optimiser.lr: [1, 2]}", "Did you mean 'optimizer'"),
@@ -186,3 +191,61 @@ def test_the_shipped_configs_are_valid_and_listed(name):
     config = load_config(catalog.find_config(name))
     assert check_names(expand(config))
     assert f"{name}  ({config.cost})" in catalog.listing()
+
+
+def test_names_that_look_like_numbers_stay_as_typed(tmp_path):
+    runs = runs_of(tmp_path, CLEAN + "  1.1: {}\n  1.10: {}\nbaseline: 1.10")
+    assert [run.method for run in runs] == ["ewc", "1.1", "1.10"]
+    assert load_config(tmp_path / "config.yaml").baseline == ["1.10"]
+
+
+def test_a_mistyped_override_makes_no_method(tmp_path):
+    with pytest.raises(UsageError, match="Did you mean 'ewc'"):
+        runs_of(tmp_path, CLEAN, "methods.ewcc.optimizer.lr=1")
+    assert len(runs_of(tmp_path, CLEAN, "methods.ewcc.strategy=Naive")) == 2
+
+
+def test_a_method_can_drop_what_is_shared(tmp_path):
+    shared = "  b: {scheduler: null, clip_gradient_norm: null}\nclip_gradient_norm: 1\nscheduler: ConstantLR"
+    runs = runs_of(tmp_path, CLEAN + shared)
+    assert [(bool(r.settings["scheduler"]), r.settings["clip_gradient_norm"]) for r in runs] == [
+        (True, 1),
+        (False, None),
+    ]
+
+
+def test_transforms_may_be_bare_names(tmp_path):
+    benchmark = "benchmark={type: SplitImageFolder, root: x, n_experiences: 2, eval_transform: [ToTensor]}"
+    composed = "benchmark.train_transform={type: Compose, transforms: [ToTensor]}"
+    found = runs_of(tmp_path, CLEAN, benchmark, composed)[0].settings["benchmark"]
+    assert (
+        found["train_transform"]
+        == found["eval_transform"]
+        == {"type": "Compose", "transforms": [{"type": "ToTensor"}]}
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ([], None),
+        (["methods.LwF={}"], "method LwF names no strategy"),
+        (["methods.ewc.optimizer.lr=1"], "optimizer.lr has no effect on ewc"),
+        (["rank_by=average_accuracy"], "rank_by has no effect"),
+        (["grid={model.width: [1, 2]}"], "shown with its test figures"),
+        (["scheduler=ConstantLR", "training.train_epochs=1"], "trains one epoch"),
+        (["criterion=MSELoss", "methods.ewc.strategy={type: SCR}"], "has a loss of its own"),
+    ],
+)
+def test_settings_without_their_seeming_effect_are_named(tmp_path, overrides, words):
+    runs = runs_of(tmp_path, CLEAN, *overrides)
+    said = remarks(load_config(tmp_path / "config.yaml", overrides), overrides, runs)
+    assert [words in line for line in said] == ([True] if words else [])
+
+
+@pytest.mark.parametrize("name", catalog.shipped())
+def test_a_stored_config_with_its_defaults_reads_back_as_the_same_run(tmp_path, name):
+    for run in check_names(
+        list({r.method: r for r in expand(load_config(catalog.find_config(name)))}.values())
+    ):
+        assert runs_of(tmp_path, dump_yaml(run.as_config()))[0].in_force == run.in_force

@@ -1,6 +1,7 @@
 """Through submitit's local executor, which runs the same job script and signals as Slurm's."""
 
 import signal
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -40,3 +41,16 @@ def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path, monkeypatch):
 def test_an_unknown_parameter_is_named(tmp_path):
     with pytest.raises(UsageError, match="partiton"):
         slurm.make_executor(OutputFolder(tmp_path), {"partiton": "x"}, "local")
+
+
+def test_a_long_sweep_is_sent_as_several_arrays(monkeypatch):
+    sizes = []
+
+    def submit_array(executor, arguments):
+        sizes.append(len(arguments))
+        return [Mock(job_id=f"{len(sizes)}_{i}", result=lambda a=a: a) for i, a in enumerate(arguments)]
+
+    monkeypatch.setattr(slurm, "_submit_array", submit_array)
+    monkeypatch.setattr("submitit.helpers.as_completed", lambda jobs, **_: reversed(jobs))
+    outcomes = dict(slurm.submit_each(Mock(), [(index,) for index in range(1002)]))
+    assert (sizes, outcomes) == ([1000, 2], {index: (index,) for index in range(1002)})

@@ -55,3 +55,7 @@ class Unsaveable(SupervisedPlugin):
     def __init__(self):
         super().__init__()
         self.batches = (index for index in range(3))
+
+
+def untyped(bn=None):
+    return Net()

@@ -181,7 +181,9 @@ def test_the_state_does_not_grow_and_resumes_exactly(make):
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
 def test_it_takes_the_curvature_of_the_weights_that_eopc_leaves(kind, monkeypatch):
     seen, measure = [], kronecker.measure
-    monkeypatch.setattr(kronecker, "measure", lambda *a: seen.append(weights(a[1].model)) or measure(*a))
+    monkeypatch.setattr(
+        kronecker, "measure", lambda *a, **k: seen.append(weights(a[1].model)) or measure(*a, **k)
+    )
     eopc = EOPCPlugin(epochs=1, switch_point=0.5, progress=False)
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), HessianSpectrumPlugin(k=2), eopc], kind)
     strategy.train(split_blobs().train_stream[:2])
