@@ -1,7 +1,10 @@
 """What the benchmark scripts share."""
 
 import argparse
+import ctypes
+import gc
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,6 +22,20 @@ def seconds(function: Callable[[], Any]) -> float:
     started = time.perf_counter()
     function()
     return time.perf_counter() - started
+
+
+def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, the seconds, and the megabytes by which the process grew at most."""
+
+    def kilobytes(field: str) -> int:
+        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, started = kilobytes("VmRSS"), time.perf_counter()
+    result = function()
+    return result, time.perf_counter() - started, (kilobytes("VmHWM") - before) * 1024 / 1e6
 
 
 def run_studies(

@@ -28,8 +28,9 @@ class CurvaturePathPlugin(Adapter):
     were trained. BatchNorm's running statistics follow the straight line.
 
     Args:
-        position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is 1 / n
-            after the n-th experience, which weighs all of them equally.
+        position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is
+            weight / (weight + n), where n is the number of earlier experiences.
+        weight: what the new experience counts for in that default, in earlier experiences.
         curvature: ``"kronecker"`` factors, or one of two baselines: ``"fisher_diagonal"`` gives
             Fisher-weighted averaging, and ``"identity"`` the straight line.
         damping: what is added to every eigenvalue of a factor, whose mean is 1. More straightens the path.
@@ -44,13 +45,14 @@ class CurvaturePathPlugin(Adapter):
         0.5
     """
 
-    _SETTINGS = ("position", "curvature", "damping", "samples", "rank", "parameters")
+    _SETTINGS = ("position", "weight", "curvature", "damping", "samples", "rank", "parameters")
     _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
 
     def __init__(
         self,
         *,
         position: float | None = None,
+        weight: float = 1.0,
         curvature: Curvature = "kronecker",
         damping: float = DAMPING,
         samples: int = 2000,
@@ -59,7 +61,11 @@ class CurvaturePathPlugin(Adapter):
     ) -> None:
         super().__init__()
         check_range(0, 1, position=0 if position is None else position)
+        check_range(1e-6, 1e6, weight=weight)
+        if position is not None and weight != 1:
+            raise ValueError("weight has no effect beside a fixed position. Give one of the two.")
         self.position = position
+        self.weight = weight
         self.curvature = curvature
         self.damping = damping
         self.samples = samples
@@ -84,7 +90,11 @@ class CurvaturePathPlugin(Adapter):
         with private_randomness(seed), naming_the_step(strategy):
             task = AvalancheWeights(strategy.model), objective_of(strategy, kwargs), seed
             if start is not None:
-                position = 1 / (self._experiences + 1) if self.position is None else self.position
+                position = (
+                    self.weight / (self.weight + self._experiences)
+                    if self.position is None
+                    else self.position
+                )
                 share = stream.step_back(self._kept, start, position, *task)
                 publish(
                     strategy,

@@ -1,20 +1,16 @@
 """The tracker beside other ways to keep a Hessian's top subspace current. Run it on an idle machine.
 
-python -m benchmarks.speed.curvature [mlp] [cnn] [scaling] [resnets] [whole_run] [--output DIR]
+python -m benchmarks.speed.curvature [mlp] [cnn] [interval] [scaling] [resnets] [whole_run] [--output DIR]
 
 It needs Linux, for peak memory, and the extra [peers].
 """
 
 import copy
-import ctypes
-import gc
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -38,7 +34,7 @@ from avalanche_subspace._flat import flatten
 from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker, krylov
 from avalanche_subspace.host.batches import read_batch, whole_batch_loading
 from avalanche_subspace.models import CNN, MLP
-from benchmarks.common import run_studies, seconds
+from benchmarks.common import measured, run_studies, seconds
 
 K, SAMPLES, BATCH, EPOCHS = 10, 2000, 128, 5
 REFERENCE_SAMPLES = 20_000
@@ -94,20 +90,6 @@ def permuted_mnist(width: int = 100) -> Problem:
 def split_cifar100() -> Problem:
     stream = SplitCIFAR100(10, seed=0, class_ids_from_zero_in_each_exp=True).train_stream
     return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60], 100)
-
-
-def measured(function: Callable[[], Any]) -> tuple[Any, float, float]:
-    """The result, the seconds, and the megabytes by which the process grew at most."""
-
-    def kilobytes(field: str) -> int:
-        return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before, started = kilobytes("VmRSS"), time.perf_counter()
-    result = function()
-    return result, time.perf_counter() - started, (kilobytes("VmHWM") - before) * 1024 / 1e6
 
 
 def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
@@ -229,6 +211,42 @@ def compare(problem: Problem) -> dict[str, Any]:
     }
 
 
+def interval(every: int = 16) -> dict[str, Any]:
+    """The tracker beside a fresh solve with hessian-eigenthings' defaults every few steps, on the MLP.
+
+    Only the solves that serve a checked step are made. Those steps cover every age of a basis evenly.
+    """
+    problem, tracker = permuted_mnist(), Tracker()
+    checked = [
+        every * solve + age
+        for age, solve in zip(range(1, every, 2), (0, 1, 2, 5, 12, 28, 62, 112), strict=True)
+    ]
+    for step in problem.train(0):
+        step()
+    sampler, stops, tracking, solving = problem.sampler(SAMPLES, 0), {}, [], []
+    for index, step in enumerate(problem.train(1)):
+        started = time.perf_counter()
+        basis = tracker.solve(sampler, K)
+        tracking.append(time.perf_counter() - started)
+        if index in (each - each % every for each in checked):
+            rows, time_taken, _ = measured(peers(problem, basis)["hessian-eigenthings, defaults"])
+            solving.append(time_taken)
+        if index in checked:
+            stops[index] = copy.deepcopy(problem.model.state_dict()), basis, Subspace(rows, basis.values)
+        step()
+    print("Nothing more is timed in this study.", file=sys.stderr)
+    checks = []
+    for index, (weights, tracked, solved) in stops.items():
+        problem.model.load_state_dict(weights)
+        truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
+        checks.append({"step": index, "tracker": tracked.overlap(truth), "solves": solved.overlap(truth)})
+    return {
+        "seconds_a_step": {"tracker": fmean(tracking), "solves": fmean(solving) / every},
+        "overlap": {key: fmean(check[key] for check in checks) for key in ("tracker", "solves")},
+        "checks": checks,
+    }
+
+
 def scaling() -> list[dict[str, float]]:
     """One round of the tracker and its peak memory, at ten times the weights and ten times k."""
     rows = []
@@ -314,4 +332,6 @@ def whole_run() -> dict[str, float]:
 
 if __name__ == "__main__":
     studies = {"mlp": lambda: compare(permuted_mnist()), "cnn": lambda: compare(split_cifar100())}
-    run_studies("curvature", studies | {f.__name__: f for f in (scaling, resnets, whole_run)}, __doc__)
+    run_studies(
+        "curvature", studies | {f.__name__: f for f in (interval, scaling, resnets, whole_run)}, __doc__
+    )

@@ -1,6 +1,6 @@
 """What protecting old experiences costs in time. Run it on an idle machine.
 
-python -m benchmarks.speed.protection speed [--output DIR]
+python -m benchmarks.speed.protection speed path [--output DIR]
 """
 
 from functools import partial
@@ -12,19 +12,18 @@ from avalanche.logging import BaseLogger
 from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 
-from avalanche_subspace import GPMPlugin, SubspaceProtectionPlugin
+from avalanche_subspace import CurvaturePathPlugin, GPMPlugin, SubspaceProtectionPlugin
 from avalanche_subspace.host.batches import whole_batch_loading
 from avalanche_subspace.models import MLP
 from benchmarks.common import run_studies, seconds
 
 
-def speed() -> dict[str, dict[str, float]]:
+def speed(methods: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
     """Seconds to train the second and third task of permuted_mnist_protection, through both loaders.
 
     The first has nothing to protect, and later ones do the same work as these.
     """
     stream = PermutedMNIST(3, seed=0, train_transform=None, eval_transform=None).train_stream
-    methods: dict[str, list[Any]] = {"sgd": [], "protection": [SubspaceProtectionPlugin], "gpm": [GPMPlugin]}
 
     def learner(plugins: list[Any]) -> Any:
         model = MLP()
@@ -41,7 +40,9 @@ def speed() -> dict[str, dict[str, float]]:
         learners = {name: learner(plugins) for name, plugins in methods.items()}
         totals = dict.fromkeys(methods, 0.0)
         for strategy in learners.values():
+            strategy.train_epochs = 1
             strategy.train(stream[0])
+            strategy.train_epochs = 5
         # In turns, so that a change in the machine's speed falls on all alike.
         for experience in stream[1:]:
             for name, strategy in learners.items():
@@ -54,4 +55,8 @@ def speed() -> dict[str, dict[str, float]]:
 
 
 if __name__ == "__main__":
-    run_studies("protection", {"speed": speed}, __doc__)
+    studies = {
+        "speed": partial(speed, {"sgd": [], "protection": [SubspaceProtectionPlugin], "gpm": [GPMPlugin]}),
+        "path": partial(speed, {"sgd": [], "path": [CurvaturePathPlugin]}),
+    }
+    run_studies("protection", studies, __doc__)

@@ -1,7 +1,7 @@
 description: The search behind permuted_mnist_protection, with six trials a method on four tasks and a tenth of the training data.
 cost: about 30 core-minutes; downloads MNIST
 notes: |
-  Each method had four trials, and then two more near the best of those.
+  Each method had four trials, and then two more near the best of those. The path and its two baselines had six at once.
 
 benchmark: {type: PermutedMNIST, n_experiences: 4, train_transform: null, eval_transform: null}
 model: {type: MLP, width: 100}
@@ -48,7 +48,7 @@ methods:
     grid: *rates
   path:
     plugins: [CurvaturePathPlugin]
-    grid: {optimizer.lr: [0.1, 0.2, 0.3], plugins.0.damping: [0.03, 0.1]}
+    grid: {optimizer.lr: [0.1, 0.15, 0.2], plugins.0.weight: [1, 1.5]}
   line:
     plugins: [{type: CurvaturePathPlugin, curvature: identity}]
     grid: {optimizer.lr: [0.1, 0.3], plugins.0.position: [0.3, 0.5, 0.7]}

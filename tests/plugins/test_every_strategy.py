@@ -27,7 +27,7 @@ ARGUMENTS = {
     "CoPE": {"mem_size": 8, "n_classes": 4, "p_size": 4, "train_epochs": 2},
     "EWC": {"ewc_lambda": 1},
     "GEM": {"patterns_per_exp": 4},
-    "GSS_greedy": {"mem_size": 24, "train_mb_size": 16, "input_size": [SIZE]},
+    "GSS_greedy": {"mem_size": 40, "mem_strength": 1, "train_mb_size": 1, "input_size": [SIZE]},
     "ICaRL": {"memory_size": 8, "buffer_transform": None, "fixed_memory": True},
     "FeatureReplay": {"last_layer_name": "train_classifier", "mem_size": 8, "batch_size_mem": 4},
     "LFL": {"lambda_e": 1},
