@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any
 
+from avalanche.distributed import DistributedHelper
 from avalanche.training import supervised
 from avalanche.training.plugins import FromScratchTrainingPlugin, GDumbPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
@@ -38,6 +39,11 @@ _LIMITS: list[tuple[Any, set[Need], str]] = [
 
 
 def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]) -> None:
+    if DistributedHelper.is_distributed and DistributedHelper.world_size > 1:
+        raise ValueError(
+            f"{type(plugin).__name__} cannot work in Avalanche's distributed mode, which does not keep the "
+            "processes' models equal. Use one process, or Protection or CurvaturePath in a loop of your own."
+        )
     for kind, unmet, reason in _LIMITS:
         if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):
             raise ValueError(

@@ -1,7 +1,7 @@
 description: The search behind split_cifar100_protection, with six trials a method on its first three tasks and a tenth of the training data.
 cost: about 12 core-minutes; downloads CIFAR-100
 notes: |
-  Each method had four trials, and then two more near the best of those; the two with the path had six at once. One of EWC's diverges: rate 0.03 with λ = 100.
+  Each method had four trials, and then two more near the best of those; the path had only two, and `both` four. One of EWC's diverges: rate 0.03 with λ = 100.
 
 benchmark:
   type: SplitCIFAR100
@@ -36,7 +36,7 @@ methods:
       - {optimizer.lr: [0.01, 0.02], strategy.ewc_lambda: [2]}
   path:
     plugins: [CurvaturePathPlugin]
-    grid: {optimizer.lr: [0.01, 0.02, 0.03], plugins.0.weight: [1, 3]}
+    grid: {optimizer.lr: [0.02], plugins.0.weight: [1, 3]}
   both:
     plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, SubspaceProtectionPlugin]
-    grid: {optimizer.lr: [0.02, 0.03], plugins.1.strength: [1, 2, 5]}
+    grid: {optimizer.lr: [0.02, 0.03], plugins.1.strength: [1, 3]}
