@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test test-newest lint
+.PHONY: install quickstart test test-slow test-newest lint docs
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ quickstart: install
 	$(BIN)/avalanche-subspace run quickstart --output runs/quickstart --jobs 2
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 test-newest: install
 	$(BIN)/pytest --newest tests/test_readme.py
@@ -23,3 +26,6 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/mkdocs build

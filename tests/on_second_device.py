@@ -33,7 +33,7 @@ def with_plugin(make, device):
 
 
 def with_strategy(kind, device):
-    resnet = PODResNet(blocks=1, width=2, proxies=2)
+    resnet = PODResNet(blocks=2, width=2, proxies=2)
     model = DyToxTransformer(image_size=8, width=8, depth=1, heads=2) if kind is DyTox else resnet
     data = blobs(4, 2)
     data.tensors = torch.rand(8, 3, 8, 8), data.tensors[1]

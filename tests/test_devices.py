@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from avalanche_subspace import Protection
+from avalanche_subspace._isolation import replaced
 from avalanche_subspace.curvature import memory
 from tests.plain import mlp, two_tasks
 
@@ -22,12 +23,12 @@ def test_every_method_gives_the_cpus_weights_on_a_second_device_without_float64(
     assert {name: d for name, d in differences.items() if isinstance(d, str) or not d < 1e-4} == {}
 
 
-def test_curvature_is_kept_out_of_tf32(monkeypatch):
+def test_curvature_is_kept_out_of_tf32():
     model, seen, matmul = mlp(), [], torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "fp32_precision", "tf32")
     model.register_forward_hook(lambda *_: seen.append(matmul.fp32_precision))
-    Protection(model).remember(two_tasks()[0])
-    assert (set(seen), matmul.fp32_precision) == ({"ieee"}, "tf32")
+    with replaced(matmul, "fp32_precision", "tf32"):
+        Protection(model).remember(two_tasks()[0])
+        assert (set(seen), matmul.fp32_precision) == ({"ieee"}, "tf32")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")

@@ -34,7 +34,9 @@ def run_example(target, **names):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("name", avalanche_subspace.__all__)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "compare")) for n in avalanche_subspace.__all__]
+)
 @pytest.mark.filterwarnings("ignore:Left out")
 def test_the_example(name, tmp_path):
     run_example(

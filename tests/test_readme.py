@@ -7,14 +7,22 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+
+from tests.plain import in_batches, sentences, tiny_gpt2
 
 ROOT = Path(__file__).parents[1]
 
 
-def example(language, page="README.md"):
-    [block] = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def examples(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def example(language):
+    [block] = examples(language)
     return block
 
 
@@ -43,18 +51,40 @@ def python(tmp_path_factory, pytestconfig):
     return run
 
 
-def test_the_python_example(python):
-    printed = python("-c", example("python"))
-    assert float(re.search(r"^largest eigenvalue: (.+)", printed, re.MULTILINE)[1]) > 0
-    assert float(re.search(r"^accuracy: (.+)", printed, re.MULTILINE)[1]) > 0.5
+def accuracies(printed):
+    return [float(value) for value in re.findall(r"accuracy on the first task: (.+)", printed)]
 
 
-def test_the_protection_example(python):
-    printed = python("-c", example("python", "docs/protection.md"))
-    accuracy = dict(re.findall(r"^(\w+) accuracy on the first task: (.+)", printed, re.MULTILINE))
-    assert float(accuracy["protected"]) > float(accuracy["plain"]) + 0.05
+def test_the_python_examples_stop_forgetting(python):
+    in_avalanche, own_loop = examples("python")
+    plain, protected = accuracies(python("-c", in_avalanche))
+    assert protected > plain + 0.05
+    unprotected = own_loop.replace("protection.attach(optimizer)", "")
+    plain, protected = accuracies(python("-W", "ignore", "-c", unprotected + own_loop))
+    assert protected > plain + 0.05
 
 
+def test_the_fine_tuning_guide(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "model": tiny_gpt2(n_positions=128),
+        "tokenizer": SimpleNamespace(bos_token_id=0),
+        "arguments": transformers.TrainingArguments(tmp_path, learning_rate=0.03, use_cpu=True, report_to=[]),
+        "train_data": sentences(10, 14),
+        "held_out": in_batches(sentences(10, 14)),
+    }
+    repair, protect = examples("python", "docs/pretrained.md")
+    exec(repair, names)
+    with torch.no_grad():
+        start, repaired = (sum(names[m](**b).loss for b in names["check"]) / 16 for m in ("start", "model"))
+        assert 0.04 < repaired - start < 0.0501
+    assert (tmp_path / "tradeoff.png").exists()
+    exec(protect, names)
+    assert names["callback"].protection.free_share < 1
+
+
+@pytest.mark.slow
 def test_the_commands(python):
     run, report, listing = (
         python("-m", "avalanche_subspace", *shlex.split(line)[1:]) for line in example("console").splitlines()
@@ -64,6 +94,7 @@ def test_the_commands(python):
     assert "permuted_mnist" in listing
 
 
+@pytest.mark.slow
 def test_the_quickstart(python):
     printed = python("-m", "avalanche_subspace", "run", "quickstart", "--output", "quickstart", "--jobs", "2")
     accuracy = {

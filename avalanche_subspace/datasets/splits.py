@@ -165,6 +165,10 @@ def domain_stream(
             )
     about.findings.insert(0, f"Domains, in order: {listed(domains)}")
     benchmark = with_task_labels(with_classes_timeline(benchmark_from_datasets(**streams)))
+    for experience in (*benchmark.train_stream, *benchmark.test_stream):
+        # Avalanche gives sets here, which its own task heads cannot take.
+        experience.classes_in_this_experience = sorted(experience.classes_in_this_experience)
+        experience.task_labels = sorted(experience.task_labels)
     train, test = (
         [label for splits in domains.values() for label in splits[side].targets] for side in (0, 1)
     )

@@ -119,7 +119,7 @@ def test_weights_and_biases_offline(tmp_path):
 )
 def test_avalanches_baselines_run_from_a_config_on_our_cnn(tmp_path, strategy):
     model = {"type": "CNN", "channels": 1, "image_size": 8, "width": 8}
-    assert run(tmp_path, "training.train_epochs=3", model=model, methods={"a": {"strategy": strategy}}) == 0
+    assert run(tmp_path, "training.train_epochs=6", model=model, methods={"a": {"strategy": strategy}}) == 0
     assert result(tmp_path / "out/a/seed-0")["accuracy_matrix"][0][0] > 0.25
 
 

@@ -94,19 +94,16 @@ def test_a_lazy_layer(name):
     )
 
 
-@pytest.mark.parametrize(
-    ("outputs", "target"), [(1, lambda y: (y % 2).float()[None]), (6, lambda y: F.one_hot(y, 6).float())]
-)
-def test_eopc_refuses_other_targets_before_any_step(outputs, target):
+def test_eopc_takes_one_logit_and_refuses_several_labels_before_any_step():
+    options = {"criterion": nn.BCEWithLogitsLoss(), "evaluator": EvaluationPlugin()}
+    strategy = strategy_for(nn.Linear(SIZE, 1), [plugin := PLUGINS["EOPC"]()], Replay, **options)
+    strategy.train(stream(target=lambda y: (y % 2).float()[None]))
+    assert plugin.path is not None
     strategy = strategy_for(
-        nn.Linear(SIZE, outputs),
-        [PLUGINS["EOPC"](), Hooks(after_update=pytest.fail)],
-        Replay,
-        criterion=nn.BCEWithLogitsLoss(),
-        evaluator=EvaluationPlugin(),
+        nn.Linear(SIZE, 6), [PLUGINS["EOPC"](), Hooks(after_update=pytest.fail)], Replay, **options
     )
-    with pytest.raises(ValueError, match="EOPC"):
-        strategy.train(stream(target=target))
+    with pytest.raises(ValueError, match="one class id for each sample"):
+        strategy.train(stream(target=lambda y: F.one_hot(y, 6).float()))
 
 
 @pytest.mark.parametrize("name", ["protection", "GPM", "path", "EOPC"])

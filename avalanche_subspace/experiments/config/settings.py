@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from avalanche.training import SCR
+
 from avalanche_subspace._state import PlainState
 from avalanche_subspace.experiments.config.components import (
     build,
@@ -61,6 +63,12 @@ def checked_settings(settings: dict[str, Any], method: str) -> dict[str, Any]:
         raise UsageError(f"{key}: it watches held-out training data. Set validation, for example to 0.1.")
 
     strategy = target_of(settings["strategy"], "strategy", f"{where}.strategy")
+    if strategy is SCR:
+        # It trains a projection, on which Avalanche's training accuracy fails.
+        untrained = dict.fromkeys(("minibatch", "epoch", "epoch_running"), False)
+        result["metrics"] = [
+            m | untrained if m["type"] == "accuracy_metrics" else m for m in result["metrics"]
+        ]
     if settings["plugins"] and "plugins" not in signature(strategy)[0]:
         raise UsageError(f"{where}.plugins: {settings['strategy']['type']} takes no plugins")
     if settings["scheduler"]:

@@ -68,6 +68,8 @@ def _on_a_method(config: Config, run: Run) -> Iterator[str]:
     ignores_criterion = "criterion" not in accepted or strategy.rpartition(".")[2] in ("SCR", "ER_AML")
     if ignores_criterion and settings["criterion"] != {"type": "CrossEntropyLoss"}:
         yield f"does not train with criterion, because {strategy} has a loss of its own."
+    if strategy == "SCR" and "metrics" in config.model_fields_set:
+        yield "logs no training accuracy, because SCR trains no class scores."
     if "optimizer" not in accepted:
         yield f"does not use optimizer, because {strategy} takes none."
     if settings["scheduler"] and run.in_force["training"].get("train_epochs") == 1:
