@@ -43,7 +43,7 @@ class Decoder:
                 problems.append(str(error))
             else:
                 animated += [file] * getattr(stored, "is_animated", False)
-                deep += [np.max(image)] if _is_deep(stored) else []
+                deep += [np.asarray(image).max()] if _is_deep(stored) else []
                 if stored.has_transparency_data and _is_flat(image) and not _is_flat(stored.convert("RGBA")):
                     problems.append(
                         f"{file} is blank on a {self.background} ground. Set background to another colour."

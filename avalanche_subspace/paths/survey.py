@@ -40,7 +40,10 @@ def landscape(
         batches: inputs and labels, such as a ``DataLoader``. They are read once and held in memory.
         old_classes: the labels that ``start`` knows. With them the curves are split into old and new
             classes, and the path is fitted to the old ones alone up to ``switch_point``.
-        family, switch_point, epochs, lr: as for ``EOPCPlugin``.
+        family: the kind of path, as for ``EOPCPlugin``.
+        switch_point: where the fit's loss changes from the old classes to all.
+        epochs: the fit's passes over the batches.
+        lr: its step size.
         points: the number of values of λ to measure at.
         plane_points: the side of the plane's grid, or 0 for no plane.
     """

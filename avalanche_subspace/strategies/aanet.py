@@ -30,7 +30,7 @@ class AANet(PODNet):
     @classmethod
     def _continuing(cls, podnet: PODNet, aggregation_lr: float) -> "AANet":
         """The two strategies train the same first experience, so one can take over from the other."""
-        strategy = cls.__new__(cls)
+        strategy: Any = cls.__new__(cls)
         vars(strategy).update(vars(podnet), aggregation_lr=aggregation_lr)
         return strategy
 

@@ -64,7 +64,8 @@ def try_building(
     by_data: dict[str, list[Run]] = {}
     for run in runs:
         by_data.setdefault(digest([run.settings["benchmark"], run.settings["validation"]]), []).append(run)
-    inputs, lines = {}, []
+    inputs: dict[Path, dict[str, Any]] = {}
+    lines: list[str] = []
     for group in by_data.values():
         spec, validation = group[0].settings["benchmark"], group[0].settings["validation"]
         variants = {digest(run.settings): run for run in group if run.folder not in finished}

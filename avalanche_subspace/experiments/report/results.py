@@ -73,8 +73,9 @@ def _refuse_strangers(variants: Sequence[Variant]) -> None:
     for variant in variants:
         pairs = [(variant.first, folder, _OF_A_METHOD) for folder in variant.folders.values()]
         for first, second, keys in [(variants[0].first, variant.first, _OF_A_COMPARISON), *pairs]:
-            configs = (read_yaml(folder.config) or {} for folder in (first, second))
-            for where, one, other in differences(*({key: c.get(key) for key in keys} for c in configs)):
+            configs = [read_yaml(folder.config) or {} for folder in (first, second)]
+            ours, theirs = ({key: config.get(key) for key in keys} for config in configs)
+            for where, one, other in differences(ours, theirs):
                 if not any(f"{where}.".startswith(f"{key}.") for key in varied) and _matters(
                     where, one, other
                 ):

@@ -52,7 +52,8 @@ class _WandB(WandBLogger):
     """
 
     def before_run(self) -> None:
-        self._run, self._defined = self.wandb.init(**self.init_kwargs), set()
+        self._run = self.wandb.init(**self.init_kwargs)
+        self._defined: set[str] = set()
 
     def after_training_exp(self, *_: Any, **kwargs: Any) -> None:
         pass

@@ -34,8 +34,9 @@ class Updates(SupervisedPlugin):
 
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
         # Plugins such as SI read them after the step.
-        while self._hidden:
-            parameter, parameter.grad = self._hidden.popitem()
+        for parameter, gradient in self._hidden.items():
+            parameter.grad = gradient
+        self._hidden = {}
 
     def _gather(self, strategy: Strategy) -> None:
         gradients: dict[Tensor, Tensor] = {
