@@ -49,6 +49,8 @@ def landscape(
     """
     check_counts(2, points=points)
     check_counts(0 if plane_points == 0 else 2, plane_points=plane_points)
+    if family == "curvature":
+        raise ValueError("landscape() fits a path. For the curvature path, use CurvaturePath.tradeoff().")
     settings = PathSettings(family=family, switch_point=switch_point, epochs=epochs, lr=lr, feature_weight=0)
     earlier, model = snapshot(start), copy.deepcopy(end).eval().requires_grad_()
     later = dict((*model.named_parameters(), *model.named_buffers()))

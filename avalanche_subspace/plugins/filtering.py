@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from torch import nn
 
 from avalanche_subspace._checks import check_counts
-from avalanche_subspace._isolation import derived_seed
 from avalanche_subspace.curvature.loaders import Data, Forward
 from avalanche_subspace.curvature.weights import Patterns, as_patterns
 from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
@@ -64,7 +63,7 @@ class FilteringPlugin(Adapter):
         self._method = None  # Made anew, so that a setting that was changed meanwhile counts.
         method, experience = self._bound(strategy.model), strategy.clock.train_exp_counter
         with naming_the_step(strategy):
-            method._remember_task(objective_of(strategy, kwargs), derived_seed(method._NAME, experience))
+            method._remember_task(objective_of(strategy, kwargs), experience)
         self._keep(method)
         filters, tag = method._current_filters(), method._NAME
         values = {f"{tag}_free_share/{name or 'model'}": each.free_share for name, each in filters.items()}

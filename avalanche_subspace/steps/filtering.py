@@ -110,16 +110,16 @@ class FilteringMethod(StepMethod):
             )
         if not self._kept:
             self._check()
-        seed = derived_seed(self._NAME, self._tasks)
-        with private_randomness(seed):
+        with private_randomness(derived_seed(self._NAME, self._tasks)):
             objective = as_objective(batches, self._weights, self.samples, forward or self.forward, criterion)
-        self._remember_task(objective, seed)
+        self._remember_task(objective, self._tasks)
         self._untouched_since = self._fingerprint()
 
-    def _remember_task(self, objective: Objective, seed: int) -> None:
+    def _remember_task(self, objective: Objective, index: int) -> None:
         self._forget_filters()
-        with private_randomness(seed), full_precision(self._weights.device):
-            self._remember(objective, seed)
+        with private_randomness(derived_seed(self._NAME, index)), full_precision(self._weights.device):
+            # Derived from the seed just set, so the samples are drawn independently of the signs.
+            self._remember(objective, derived_seed(self._NAME, index))
         self._tasks += 1
         named = self._weights.parameters()
         self._unmeasured = set()
@@ -134,7 +134,7 @@ class FilteringMethod(StepMethod):
             output_passes(objective, self.samples, seed),
             self._weights,
             self.parameters,
-            seed,
+            torch.initial_seed(),
             with_bias=layers_with_bias(self._kept),
             rank=self.rank,
             merge_adapters=merge_adapters,
