@@ -1,9 +1,9 @@
-description: Protection of old tasks' sharp directions on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
-cost: about 13 core-minutes a seed; downloads MNIST
+description: The protection and the curvature path on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
+cost: about 22 core-minutes a seed; downloads MNIST
 notes: |
-  Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks, except for GPM and EWC. They had
-  eight and six more trials on all ten, in `ten_task_search`.
-  AGEM and Replay store 2,000 samples; the others store none.
+  Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks. GPM, EWC and the path had eight,
+  six and three more trials on all ten, in `ten_task_search`. The settings of `both` are the better of two informal trials on
+  held-out training data. AGEM and Replay store 2,000 samples; the others store none.
 
 benchmark: {type: PermutedMNIST, n_experiences: 10, train_transform: null, eval_transform: null}
 model: {type: MLP, width: 100}
@@ -17,6 +17,16 @@ methods:
   protection:
     optimizer: {lr: 0.3}
     plugins: [SubspaceProtectionPlugin]
+  both:
+    optimizer: {lr: 0.3}
+    plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, {type: SubspaceProtectionPlugin, strength: 2}]
+  path:
+    plugins: [CurvaturePathPlugin]
+  line:
+    plugins: [{type: CurvaturePathPlugin, curvature: identity, position: 0.7}]
+  fisher_diagonal:
+    optimizer: {lr: 0.3}
+    plugins: [{type: CurvaturePathPlugin, curvature: fisher_diagonal}]
   gpm:
     optimizer: {lr: 0.3}
     plugins: [{type: GPMPlugin, threshold: [0.9, 0.998], samples: 2000}]

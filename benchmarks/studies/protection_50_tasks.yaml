@@ -1,5 +1,5 @@
-description: Where the protection and GPM run out of room, on 50 permutations of MNIST.
-cost: about 25 core-minutes; downloads MNIST
+description: Where the protection, alone and with the path, and GPM run out of room, on 50 permutations of MNIST.
+cost: about 45 core-minutes; downloads MNIST
 notes: |
   The settings are those of `permuted_mnist_protection`, and are not tuned for this length.
 
@@ -12,5 +12,7 @@ threads: 1
 methods:
   protection:
     plugins: [SubspaceProtectionPlugin]
+  both:
+    plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, {type: SubspaceProtectionPlugin, strength: 2}]
   gpm:
     plugins: [{type: GPMPlugin, threshold: [0.9, 0.998], samples: 2000}]

@@ -25,3 +25,6 @@ methods:
       - {optimizer.lr: [0.05], strategy.ewc_lambda: [100]}
       - {optimizer.lr: [0.2], strategy.ewc_lambda: [30, 100]}
       - {optimizer.lr: [0.1], strategy.ewc_lambda: [100], strategy.mode: [online], strategy.decay_factor: [0.8]}
+  path:
+    plugins: [CurvaturePathPlugin]
+    grid: {optimizer.lr: [0.1, 0.15, 0.2]}

@@ -87,7 +87,9 @@ def pickled(content: Any, named: dict[str, Any]) -> tuple[bytes, list[Tensor]]:
     return buffer.getvalue(), [tensor if tensor.is_leaf else tensor.detach() for tensor in tensors]
 
 
-def save(path: Path, strategy: Any, progress: Progress, streams: Streams, logger: Any) -> None:
+def save(
+    path: Path, strategy: Any, progress: Progress, streams: Streams, logger: Any, events: bytes = b""
+) -> None:
     strategy.evaluator.reset_last_metrics()
     with random_state_for(strategy.device):
         content, tensors = pickled((strategy, RNGManager), externals(streams, logger))
@@ -98,7 +100,7 @@ def save(path: Path, strategy: Any, progress: Progress, streams: Streams, logger
         "train_sizes": _sizes(streams),
         "pickle": as_tensor(content),
         "tensors": tensors,
-        "events": as_tensor(logger.content()),
+        "events": as_tensor(events) if events else None,
     }
     save_tensors(path, data)
 

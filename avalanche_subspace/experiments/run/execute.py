@@ -177,7 +177,9 @@ class _Trainer:
 
     def _write(self) -> None:
         self.progress.events_bytes = self._log.sync()
-        checkpoint.save(self._checkpoint, self.strategy, self.progress, self._streams, self._log)
+        checkpoint.save(
+            self._checkpoint, self.strategy, self.progress, self._streams, self._log, self._log.content()
+        )
 
     def _save(self) -> None:
         self._write()
