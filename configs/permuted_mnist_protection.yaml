@@ -26,7 +26,7 @@ methods:
     plugins: [{type: CurvaturePathPlugin, curvature: identity, position: 0.7}]
   fisher_diagonal:
     optimizer: {lr: 0.3}
-    plugins: [{type: CurvaturePathPlugin, curvature: fisher_diagonal}]
+    plugins: [{type: CurvaturePathPlugin, curvature: fisher_diagonal, damping: 0.3}]
   gpm:
     optimizer: {lr: 0.3}
     plugins: [{type: GPMPlugin, threshold: [0.9, 0.998], samples: 2000}]
