@@ -1,5 +1,5 @@
-description: Protection of old tasks' sharp directions on Split CIFAR-100 with task heads, beside GPM, EWC and plain SGD.
-cost: about 7 core-minutes a seed; downloads CIFAR-100
+description: The protection and the curvature path on Split CIFAR-100 with task heads, beside GPM, EWC and plain SGD.
+cost: about 15 core-minutes a seed; downloads CIFAR-100
 notes: |
   The stream, network and epochs are those of `split_cifar100`, with momentum added. Each method has its best settings from
   `split_cifar100_protection_tuning`.
@@ -15,6 +15,10 @@ baseline: gpm
 methods:
   protection:
     plugins: [{type: SubspaceProtectionPlugin, strength: 15}]
+  both:
+    plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, {type: SubspaceProtectionPlugin, strength: 1}]
+  path:
+    plugins: [{type: CurvaturePathPlugin, weight: 3}]
   gpm:
     plugins: [{type: GPMPlugin, threshold: 0.93}]
   naive:
