@@ -4,6 +4,7 @@ Installing the device lasts for the process, so ``test_devices`` runs this in on
 """
 
 import json
+import sys
 import traceback
 from functools import partial
 
@@ -91,4 +92,8 @@ def difference(case):
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: difference(case) for name, case in CASES.items()}))
+    print(
+        json.dumps(
+            {name: difference(case) for name, case in CASES.items() if name in (sys.argv[1:] or CASES)}
+        )
+    )

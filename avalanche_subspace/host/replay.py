@@ -88,7 +88,8 @@ def find_forward(strategy: Strategy, examples: Sequence[Sequence[Any]]) -> Forwa
 
         def through_own_method(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
             with borrowed(strategy, batch):
-                return own(strategy.mbatch[0], strategy.mbatch[-1])
+                x, task_labels = strategy.mbatch[0], strategy.mbatch[-1]
+            return own(x, task_labels)
 
         return through_own_method
     heads = {_head(strategy, batch) for batch in examples}

@@ -11,7 +11,7 @@ EOPC = {"epochs": 2, "switch_point": 0.6, "head_start": "kaiming", "progress": F
 
 @pytest.fixture
 def tiny(tmp_path, monkeypatch):
-    monkeypatch.setattr("pairs.VALIDATION", 0.3)
+    monkeypatch.setattr("benchmarks.pairs.VALIDATION", 0.3)
     root = write_imagenet(tmp_path / "data")
     return settings(
         "cifar100_podnet_cpu",

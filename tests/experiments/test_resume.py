@@ -52,6 +52,7 @@ def wait_for(condition):
 
 
 @pytest.mark.parametrize("name", ["cumulative", "ewc", "si", "lwf", "agem", "er_ace", "der", "icarl"])
+@pytest.mark.slow
 def test_every_baseline_resumes_after_a_kill_in_its_second_experience(tmp_path, name):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     assert run(whole, **settings(whole, BASELINES[name], [])) == 0
@@ -62,6 +63,7 @@ def test_every_baseline_resumes_after_a_kill_in_its_second_experience(tmp_path, 
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path, unbroken, unbroken_folder, seed):
     moments, statuses, length = random.Random(seed), [], result(unbroken_folder)["seconds"]
 
@@ -93,6 +95,7 @@ def test_kills_at_random_moments(tmp_path, unbroken, unbroken_folder, seed):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_the_command_itself_is_stopped(tmp_path, unbroken, number, status):
     config = write_config(tmp_path, **settings(tmp_path))
     command = [*COMMAND, "run", str(config), "--output", str(tmp_path / "out")]
@@ -113,6 +116,7 @@ def test_the_command_itself_is_stopped(tmp_path, unbroken, number, status):
 
 
 @pytest.mark.parametrize("room", [4_000, 30_000], ids=["in the events", "in the checkpoint"])
+@pytest.mark.slow
 def test_a_full_disk(tmp_path, unbroken, room, capsys):
     (tmp_path / "trigger").write_text(str(room))
     assert run(tmp_path, **settings(tmp_path)) == 1

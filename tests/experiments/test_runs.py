@@ -144,6 +144,7 @@ def test_validation_samples_come_out_of_training():
     assert len(kept) + len(held) == len(everything)
 
 
+@pytest.mark.slow
 def test_a_grid_with_task_heads_validation_and_bfloat16(tmp_path):
     changes = {
         "benchmark": {"type": "SplitDigits", "n_experiences": 2, "return_task_id": True},
@@ -171,6 +172,7 @@ def test_strategies_with_teachers_and_loops_of_their_own_run_in_bfloat16(tmp_pat
         np.testing.assert_allclose(full[0].popitem()[1], half[0].popitem()[1], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_gives_nearly_the_same_weights(tmp_path):
     methods = {"ours": {"strategy": REPLAY, "plugins": OURS[1:], "grid": {"compile": [False, True]}}}
     assert run(tmp_path, "benchmark.n_experiences=2", methods=methods) == 0

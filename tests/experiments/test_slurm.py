@@ -16,6 +16,7 @@ from tests.experiments.test_resume import RUN, settings, wait_for
 pytest.importorskip("submitit")
 
 
+@pytest.mark.slow
 def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path, monkeypatch):
     import submitit
 

@@ -38,6 +38,7 @@ def settings(root, strategy, plugins):
 
 
 @pytest.mark.parametrize("strategy", [{"type": "PODNet"}, {"type": "DyTox", "warmup_epochs": 1}], ids=str)
+@pytest.mark.slow
 def test_a_run_killed_within_an_experience_goes_on_from_its_last_saved_epoch(tmp_path, strategy):
     root, trigger, folder = write_imagenet(tmp_path / "data"), tmp_path / "trigger", "out/ours/seed-0"
     accident = {"type": f"{USER}.Accident", "trigger": str(trigger), "epoch": 1}

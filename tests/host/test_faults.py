@@ -13,6 +13,7 @@ from avalanche.training import JointTraining, Naive, Replay, SynapticIntelligenc
 from torch import nn
 
 from avalanche_subspace.host import faults
+from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import SIZE, Hooks, network, split_blobs, strategy_for
 
@@ -99,7 +100,7 @@ def test_a_cosine_head_keeps_one_name():
     for experience in split_blobs().train_stream[:2]:
         strategy.train(experience)
         blocks = {name: parameter[None] for name, parameter in strategy.model.named_parameters()}
-        names.append((set(blocks), set(faults.with_stable_names(strategy.model, blocks))))
+        names.append((set(blocks), set(AvalancheWeights(strategy.model).by_group(blocks))))
     assert names[0][0] != names[1][0]
     assert names[0][1] == names[1][1]
 

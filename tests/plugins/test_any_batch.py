@@ -30,10 +30,11 @@ from tests.plugins.makers import PLUGINS
 each_plugin = pytest.mark.parametrize("name", PLUGINS)
 
 
-def stream(wrap=lambda x: x, target=lambda y: y):
+def stream(wrap=lambda x: x, target=lambda y: y, classes=6):
     sets = []
     for experience in split_blobs().train_stream[:2]:
         x, y = all_samples(experience.dataset)
+        y %= classes
         extra = [
             DataAttribute(y.tolist(), "targets"),
             DataAttribute([0] * len(y), "targets_task_labels", use_in_getitem=True),
@@ -97,7 +98,7 @@ def test_a_lazy_layer(name):
 def test_eopc_takes_one_logit_and_refuses_several_labels_before_any_step():
     options = {"criterion": nn.BCEWithLogitsLoss(), "evaluator": EvaluationPlugin()}
     strategy = strategy_for(nn.Linear(SIZE, 1), [plugin := PLUGINS["EOPC"]()], Replay, **options)
-    strategy.train(stream(target=lambda y: (y % 2).float()[None]))
+    strategy.train(stream(target=lambda y: y.float()[None], classes=2))
     assert plugin.path is not None
     strategy = strategy_for(
         nn.Linear(SIZE, 6), [PLUGINS["EOPC"](), Hooks(after_update=pytest.fail)], Replay, **options

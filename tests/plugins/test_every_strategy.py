@@ -27,7 +27,7 @@ ARGUMENTS = {
     "CoPE": {"mem_size": 8, "n_classes": 4, "p_size": 4, "train_epochs": 2},
     "EWC": {"ewc_lambda": 1},
     "GEM": {"patterns_per_exp": 4},
-    "GSS_greedy": {"mem_size": 40, "mem_strength": 1, "train_mb_size": 1, "input_size": [SIZE]},
+    "GSS_greedy": {"mem_size": 48, "input_size": [SIZE]},
     "ICaRL": {"memory_size": 8, "buffer_transform": None, "fixed_memory": True},
     "FeatureReplay": {"last_layer_name": "train_classifier", "mem_size": 8, "batch_size_mem": 4},
     "LFL": {"lambda_e": 1},
@@ -94,7 +94,8 @@ UNBUILT = ("StreamingLDA", "ExpertGateStrategy", "AR1", "LearningToPrompt")
 
 def train(name, plugins):
     seed_everything()
-    strategy, data = build(name, plugins), blobs(4, 8)
+    # GSS fails if it has stored fewer samples than a batch with replay holds.
+    strategy, data = build(name, plugins), blobs(4, 24 if name == "GSS_greedy" else 8)
     if name in UNBUILT:
         plugins[0].before_training(strategy)
     if name in ("VAETraining", "GenerativeReplay"):
