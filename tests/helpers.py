@@ -1,6 +1,10 @@
 """Small benchmarks, models and independent answers that many tests share."""
 
+import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,3 +155,20 @@ def seed_everything(seed=0):
 def logged(strategy, name):
     """The values published under ``name``, by their position on the x axis."""
     return dict(zip(*strategy.evaluator.get_all_metrics()[name], strict=True))
+
+
+def torchrun(processes, *arguments, check=True):
+    """On loopback alone."""
+    where = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *where]
+    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+    finished = subprocess.run(
+        [*command, *map(str, arguments)],
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        timeout=900,
+        capture_output=True,
+        text=True,
+    )
+    assert not (check and finished.returncode), "\n".join(finished.stderr.splitlines()[-150:])
+    return finished

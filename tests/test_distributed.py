@@ -1,30 +1,15 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from avalanche.distributed import DistributedHelper
 
 from avalanche_subspace import SubspaceProtectionPlugin
-from tests.helpers import network, split_blobs, strategy_for
+from tests.helpers import network, split_blobs, strategy_for, torchrun
 from tests.in_two_processes import final_weights
 
 
 @pytest.mark.slow
 def test_two_processes_compute_what_one_does(tmp_path):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    environment = os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    command = [sys.executable, *launch, "-m", "tests.in_two_processes", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True, timeout=300)
+    torchrun(2, "-m", "tests.in_two_processes", tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert torch.equal(first, second)
     torch.testing.assert_close(first, final_weights())

@@ -13,6 +13,7 @@ from avalanche_subspace.curvature import memory
 from avalanche_subspace.curvature.normalisation import kind_of_loss, shares_in_mean
 from avalanche_subspace.curvature.objective import Samples
 from avalanche_subspace.curvature.second_order import SecondOrderLoss
+from avalanche_subspace.parallel.team import current_team
 
 Batch = Sequence[Tensor]
 Loss = Callable[[Any], Tensor]
@@ -81,14 +82,15 @@ class Hessian(CurvatureOperator):
     def multiply(self, vectors: Tensor) -> Tensor:
         """H times each row of ``vectors``. All rows share one forward and gradient pass."""
         products = torch.zeros_like(vectors)
+        team = current_team()
         with full_precision(self.device):
-            for index, share in enumerate(self._shares):
+            for index, share in team.share_of(list(enumerate(self._shares))):
                 if share == 0:
                     continue
                 gradients = self._gradients(index, share)
                 for vector, product in zip(vectors, products, strict=True):
                     product += self._loss.product(gradients, vector)
-        return products
+        return team.total(products)
 
     @cached_property
     def _shares(self) -> list[float]:
@@ -221,8 +223,11 @@ class HessianSampler:
             # Finding the chunks' weights takes two of them in one batch.
             size = min(size, samples.largest // 2 if samples.weights is None else samples.largest)
         chunks = -(-samples.count // (samples.largest if samples.exact and samples.largest else size))
+        processes = current_team().size
+        if not samples.exact:
+            chunks += -chunks % processes
         # Every chunk's graph holds a gradient too.
-        graph_bytes = samples.count * self._bytes_per_row + chunks * weight_bytes
+        graph_bytes = (samples.count * self._bytes_per_row + chunks * weight_bytes) // processes
         return Hessian(
             self._loss,
             parameters,

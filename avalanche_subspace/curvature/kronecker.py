@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from avalanche_subspace._flat import widened
-from avalanche_subspace._isolation import full_precision, private_randomness
+from avalanche_subspace._isolation import derived_seed, full_precision, private_randomness
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace.curvature import lowrank, memory
 from avalanche_subspace.curvature.graphs import WholeGraph, leaves_behind
@@ -19,9 +18,12 @@ from avalanche_subspace.curvature.lowrank import SecondMoment
 from avalanche_subspace.curvature.objective import Pass
 from avalanche_subspace.curvature.recording import Call, counted_rows, recorded_calls
 from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace.parallel.team import Team, all_processes, alone, current_team
 
 # Neighbouring patches of an image are much alike, so a batch gives a wide convolution at most this many.
 _MAX_PATCHES, _WIDE_PATCH = 2048, 512
+# A layer's call, the rows of its output's gradient, and which of them are not padding.
+_Rows = tuple[Call, Tensor, Tensor]
 
 
 @dataclass
@@ -119,60 +121,107 @@ def second_moments(
     once, from random signs. A layer whose weight is also used outside it gets a diagonal, which
     counts every use. Under ``torch.distributed`` the sums are over all processes.
     """
-    device = next(iter(parameters.values())).device
-    moments = Moments(dict(layers))
+    device, team = next(iter(parameters.values())).device, all_processes()
+    moments, own = Moments(dict(layers)), current_team().share_of(passes)
     with full_precision(device):
-        for forward in with_progress(passes, "Measuring curvature"):
-            if shared := _add_pass(moments, parameters, forward, rank):
+        for turn in with_progress(range(max(team.gathered(len(own)))), "Measuring curvature"):
+            with alone(), recorded_calls(layers) as calls, torch.enable_grad(), WholeGraph():
+                outputs = own[turn]() if turn < len(own) else []
+            reached = leaves_behind(outputs)
+            used_outside = {
+                name for name, layer in layers.items() if reached & set(map(id, layer.parameters))
+            }
+            if shared := set().union(*team.gathered(used_outside)):
                 return second_moments(
                     {n: layers[n] for n in layers if n not in shared}, parameters, passes, rank
                 )
-        finite = all(each.is_finite() for each in (*moments.inputs.values(), *moments.outputs.values()))
-        if not (finite and all(diagonal.isfinite().all() for diagonal in moments.diagonal.values())):
-            raise FloatingPointError("The curvature is not finite")
-        for sums in (moments.inputs, moments.outputs):
-            sums.update({name: each.factor() for name, each in sums.items()})
-        if dist.is_available() and dist.is_initialized():
-            _add_other_processes(moments, device)
-    return moments
+            others = {name: p for name, p in parameters.items() if id(p) in reached}
+            rows = _carry_back(moments, others, calls, outputs, _signs(outputs, team, device))
+            # Only the signs come from the common stream, so no draw depends on the number of processes.
+            with private_randomness(derived_seed("sketch", turn * team.size + team.rank)):
+                _add_rows(moments, rows, rank, team, device)
+            del calls, outputs, rows
+        return _totals(moments, team, device)
 
 
-def _add_pass(
-    moments: Moments, parameters: Mapping[str, Tensor], forward: Pass, rank: int | None
-) -> set[str]:
-    """Adds nothing if it finds layers whose parameters are used outside them, and returns those."""
-    layers = moments.layers
-    with recorded_calls(layers) as calls, torch.enable_grad(), WholeGraph():
-        outputs = forward()
-    reached = leaves_behind(outputs)
-    if shared := {name for name, layer in layers.items() if reached & set(map(id, layer.parameters))}:
-        return shared
-    others = {name: p for name, p in parameters.items() if id(p) in reached}
+def _signs(outputs: Sequence[Tensor], team: Team, device: torch.device) -> list[Tensor]:
+    """Every process draws everyone's, and so gets those that one process would draw for its pass."""
+    own = []
+    for process, layouts in enumerate(team.gathered([(y.shape, y.dtype) for y in outputs])):
+        drawn = [torch.randn(shape, dtype=dtype, device=device) for shape, dtype in layouts]
+        own += [each.sign_() for each in drawn if process == team.rank]
+    return own
+
+
+def _carry_back(
+    moments: Moments,
+    others: Mapping[str, Tensor],
+    calls: Sequence[Call],
+    outputs: Sequence[Tensor],
+    signs: Sequence[Tensor],
+) -> list[_Rows]:
+    """Adds to the diagonals of the ``others``, and returns what the layers' factors need."""
     calls = [call for call in calls if call.output.requires_grad]
     if not outputs or not (sources := [*others.values(), *(call.output for call in calls)]):
-        return set()
+        return []
     with torch.enable_grad():
-        probe = torch.stack([(widened(y) * torch.randn_like(y).sign()).sum() for y in outputs]).sum()
+        terms = [(widened(y) * sign.to(y.device)).sum() for y, sign in zip(outputs, signs, strict=True)]
+        probe = torch.stack(terms).sum()
     gradients = torch.autograd.grad(probe, sources, retain_graph=True, allow_unused=True)
     # The signs are independent, so the products between samples vanish on average.
     for name, gradient in zip(others, gradients, strict=False):
         if gradient is not None:
             moments.diagonal[name] = widened(gradient.to_dense()).square() + moments.diagonal.get(name, 0)
-
     by_call = zip(calls, gradients[len(others) :], strict=True)
     found = [(call, call.layer.output_rows(by_y)) for call, by_y in by_call if by_y is not None]
-    for (call, rows), counted in zip(found, counted_rows(probe, found), strict=True):
-        _, outputs_side, inputs_side = call.layer.shape
-        inputs_sum = moments.inputs.setdefault(
-            call.name, SecondMoment(lowrank.rank_for(inputs_side, outputs_side, rank))
-        )
-        outputs_sum = moments.outputs.setdefault(
-            call.name, SecondMoment(lowrank.rank_for(outputs_side, inputs_side, rank))
-        )
-        is_wide = rank is not None and call.layer.is_convolution and inputs_side > _WIDE_PATCH
-        inputs_sum.add(_input_rows(call, counted, _MAX_PATCHES if is_wide else len(counted)))
-        outputs_sum.add(widened(rows))
-    return set()
+    return [(*each, counted) for each, counted in zip(found, counted_rows(probe, found), strict=True)]
+
+
+def _add_rows(
+    moments: Moments, rows: list[_Rows], rank: int | None, team: Team, device: torch.device
+) -> None:
+    """The first process to reach a layer chooses its test vectors, so that all sketches can be added."""
+
+    def add() -> None:
+        while rows:
+            call, by_outputs, counted = rows.pop(0)
+            is_wide = rank is not None and call.layer.is_convolution and call.layer.shape[2] > _WIDE_PATCH
+            limit = _MAX_PATCHES if is_wide else len(counted)
+            moments.inputs[call.name].add(_input_rows(call, counted, limit))
+            moments.outputs[call.name].add(widened(by_outputs))
+
+    for process, names in enumerate(team.gathered([call.name for call, _, _ in rows])):
+        started: list[SecondMoment] = []
+        for name in dict.fromkeys(name for name in names if name not in moments.outputs):
+            _, outputs_side, inputs_side = moments.layers[name].shape
+            moments.inputs[name] = SecondMoment(lowrank.rank_for(inputs_side, outputs_side, rank))
+            moments.outputs[name] = SecondMoment(lowrank.rank_for(outputs_side, inputs_side, rank))
+            started += [each for each in (moments.inputs[name], moments.outputs[name]) if each.rank]
+        if started and process == team.rank:
+            add()
+        if started and team.size > 1:
+            chosen = team.copied([each.tests.cpu() for each in started if each.tests is not None], process)
+            for each, tests in zip(started, chosen, strict=True):
+                each.tests = tests.to(device)
+    add()
+
+
+def _totals(moments: Moments, team: Team, device: torch.device) -> Moments:
+    """The sums over all processes, as factors. A process may never have reached a layer."""
+    moments.diagonal = team.totals(moments.diagonal, device)
+    sums = list(moments.diagonal.values())
+    for side in (moments.inputs, moments.outputs):
+        parts = {(name, key): part for name, each in side.items() for key, part in each.sums.items()}
+        for (name, key), total in team.totals(parts, device).items():
+            side[name].sums[key] = total
+            sums.append(total)
+    if not all(total.isfinite().all() for total in sums):
+        raise FloatingPointError("The curvature is not finite")
+    del parts, sums
+    for side in (moments.inputs, moments.outputs):
+        for name, each in side.items():
+            side[name] = each.factor()
+    return moments
 
 
 def _input_rows(call: Call, counted: Tensor, limit: int) -> Tensor:
@@ -182,19 +231,3 @@ def _input_rows(call: Call, counted: Tensor, limit: int) -> Tensor:
         return widened(call.layer.input_rows(call.input, None if len(places) == len(counted) else places))
     drawn = places[torch.randperm(len(places))[:limit]].sort().values
     return widened(call.layer.input_rows(call.input, drawn)) * (len(places) / limit) ** 0.5
-
-
-def _add_other_processes(moments: Moments, device: torch.device) -> None:
-    """Every process adds the same terms in the same order. Some may never have reached a layer."""
-
-    def gathered(value: Any) -> list[Any]:
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, value)
-        return [each for each in everyone if each is not None]
-
-    cpu = torch.device("cpu")
-    parts: list[dict[str, Any]] = [moments.inputs, moments.outputs, moments.diagonal]
-    for sums in parts:
-        for name in sorted(set().union(*gathered(set(sums)))):
-            terms = gathered(lowrank.moved(sums[name], cpu) if name in sums else None)
-            sums[name] = lowrank.total([lowrank.moved(term, device) for term in terms])

@@ -124,31 +124,30 @@ class SecondMoment:
     """
 
     def __init__(self, rank: int | None) -> None:
-        self._rank = rank
-        self._sum: Any = 0
-        self._trace: Any = 0
-        self._tests: Tensor | None = None
+        self.rank = rank
+        self.tests: Tensor | None = None
+        # Those of two objects with the same tests can be added.
+        self.sums: dict[str, Tensor] = {}
 
     def add(self, rows: Tensor) -> None:
-        if self._rank is None:
-            self._sum = rows.mT @ rows + self._sum
-            return
-        if self._tests is None:
-            self._tests = _leaning_towards(rows, self._rank + self._rank // 4)
-        self._sum = rows.mT @ (rows @ self._tests) + self._sum
-        self._trace = torch.linalg.vector_norm(rows, dim=2).square().sum(dim=1) + self._trace
-
-    def is_finite(self) -> bool:
-        return bool(self._sum.isfinite().all())
+        if self.rank is None:
+            terms = {"product": rows.mT @ rows}
+        else:
+            if self.tests is None:
+                self.tests = _leaning_towards(rows, self.rank + self.rank // 4)
+            trace = torch.linalg.vector_norm(rows, dim=2).square().sum(dim=1)
+            terms = {"product": rows.mT @ (rows @ self.tests), "trace": trace}
+        self.sums = {key: term + self.sums.get(key, 0) for key, term in terms.items()}
 
     def factor(self) -> Factor:
-        if self._rank is None or self._tests is None:
-            return self._sum
-        values, vectors = torch.linalg.eigh(in_double(self._tests.mT @ self._sum))
-        is_real = values > 10 * torch.finfo(self._sum.dtype).eps * values[:, -1:].abs()
+        product = self.sums["product"]
+        if self.rank is None or self.tests is None:
+            return product
+        values, vectors = torch.linalg.eigh(in_double(self.tests.mT @ product))
+        is_real = values > 10 * torch.finfo(product.dtype).eps * values[:, -1:].abs()
         scales = torch.where(is_real, values, torch.inf).rsqrt()
         return _truncated(
-            self._sum @ cast_like(vectors * scales[:, None], self._sum), 0, self._trace, self._rank
+            product @ cast_like(vectors * scales[:, None], product), 0, self.sums["trace"], self.rank
         )
 
 

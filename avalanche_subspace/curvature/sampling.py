@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, widened
@@ -18,6 +17,7 @@ from avalanche_subspace.curvature.hessian import HessianSampler
 from avalanche_subspace.curvature.objective import Objective, Pass, Samples
 from avalanche_subspace.curvature.subspace import Subspace
 from avalanche_subspace.curvature.weights import Weights, are_built
+from avalanche_subspace.parallel.team import all_processes, current_team
 
 PROBE_SAMPLES = 32
 MAX_PASS = 128
@@ -48,7 +48,7 @@ def output_passes(objective: Objective, samples: int, seed: int, largest: int = 
 def check_room(weights: Weights, patterns: Sequence[str] | None, k: int, vectors: int) -> None:
     """Refuse a k that the parameters or the memory cannot hold."""
     weights.check_whole()
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if all_processes().size > current_team().size:
         raise ValueError(
             "Each process would take the Hessian on its own data, and find other eigenvectors. Use one "
             "process, or the protection's Kronecker curvature."

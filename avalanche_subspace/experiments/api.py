@@ -33,6 +33,7 @@ def compare(
     methods: Sequence[str] = (),
     seeds: Sequence[int] = (),
     jobs: int = 1,
+    processes: int = 1,
 ) -> pd.DataFrame:
     """Do what ``avalanche-subspace run`` does, and return ``load_results(output)``.
 
@@ -45,6 +46,7 @@ def compare(
         methods: the methods to run. By default, all.
         seeds: the training seeds. By default, the config's.
         jobs: the number of runs at a time.
+        processes: the number of processes that share each run, with a GPU each if there are GPUs.
 
     Raises:
         ValueError: if the config, its data or the folder is wrong. Nothing has been trained then.
@@ -59,7 +61,7 @@ def compare(
         if isinstance(config, Mapping):
             text, config = _as_text(config), Path(scratch, f"{Path(output).resolve().name}.yaml")
             config.write_text(text, encoding="utf-8")
-        words = [f"--output={output}", f"--jobs={jobs}", str(config)]
+        words = [f"--output={output}", f"--jobs={jobs}", f"--processes={processes}", str(config)]
         changes = dict(overrides or {}) | ({"seeds": list(seeds)} if len(seeds) else {})
         words += [f"{key}={_as_text(value)}" for key, value in changes.items()]
         words += ["--methods", *([methods] if isinstance(methods, str) else methods)] if methods else []

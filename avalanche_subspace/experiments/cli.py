@@ -1,6 +1,7 @@
 """The ``avalanche-subspace`` command. Heavy modules are imported only by the commands that need them."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -41,18 +42,29 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
-    from avalanche_subspace.experiments.launch.sweep import sweep
+    from avalanche_subspace.experiments.launch.sweep import sweep, sweep_under_torchrun
 
-    if arguments.jobs < 1:
-        raise UsageError(f"--jobs must be at least 1, not {arguments.jobs}")
+    for flag, count in (("--jobs", arguments.jobs), ("--processes", arguments.processes)):
+        if count < 1:
+            raise UsageError(f"{flag} must be at least 1, not {count}")
     if arguments.seeds:
         overrides.append(f"seeds=[{', '.join(arguments.seeds)}]")
+    config, output = catalog.find_config(arguments.config), OutputFolder(arguments.output)
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
+        if arguments.jobs > 1 or arguments.processes > 1 or arguments.slurm:
+            raise UsageError(
+                "torchrun has started the processes, so leave out --jobs, --processes and --slurm"
+            )
+        if sweep_under_torchrun(config, output, overrides=overrides, methods=arguments.methods):
+            _report(arguments.output, None)
+        return 0
     failures = sweep(
-        catalog.find_config(arguments.config),
-        OutputFolder(arguments.output),
+        config,
+        output,
         overrides=overrides,
         methods=arguments.methods,
         jobs=arguments.jobs,
+        processes=arguments.processes,
         cluster="slurm" if arguments.slurm else None,
     )
     _report(arguments.output, None)
@@ -87,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--output", metavar="DIR", type=Path, required=True, help="the folder for the runs")
     run.add_argument("--methods", metavar="NAME", nargs="+", default=[], help="run only these methods")
     run.add_argument("--seeds", metavar="N", nargs="+", default=[], help="use these training seeds")
+    run.add_argument("--processes", metavar="N", type=int, default=1, help="processes or GPUs for each run")
     where = run.add_mutually_exclusive_group()
     where.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on this machine")
     where.add_argument("--slurm", action="store_true", help="submit the runs to Slurm and wait for them")

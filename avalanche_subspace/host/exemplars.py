@@ -16,6 +16,7 @@ from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.objective import Collate, collate_of, largest_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.host.strategy import Strategy
+from avalanche_subspace.parallel.rows import by_rows
 from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
@@ -176,7 +177,7 @@ class Exemplars:
         return [*self._example[:-1], torch.full_like(self._example[-1], task)]
 
     def _among_seen_classes(self, batch: list[Any], tasks: Tensor) -> tuple[Tensor, Tensor]:
-        features, logits = self._forward(batch)
+        features, logits = by_rows(lambda *fields: self._forward(list(fields)), *batch)
         unseen = self._unseen[tasks].to(self._device)
         return features, logits[:, : unseen.shape[1]].masked_fill(unseen, -torch.inf)
 

@@ -10,6 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from avalanche.distributed import DistributedHelper
 from avalanche.models import IncrementalClassifier
 from avalanche.models.cosine_layer import CosineLinear
 from avalanche.training.losses import ICaRLLossPlugin
@@ -120,6 +121,11 @@ def make_gradients_viewable(strategy: Strategy) -> None:
 def random_state_for(device: torch.device) -> AbstractContextManager[Any]:
     """``RNGManager`` starts every GPU that is counted, even for a CPU run, and a driver may be too old."""
     return nullcontext() if device.type == "cuda" else patch.object(torch.cuda, "device_count", lambda: 0)
+
+
+def without_distributed_mode() -> AbstractContextManager[Any]:
+    """Once processes are joined, Avalanche splits its loaders, pads them with repeats and refuses loggers."""
+    return patch.multiple(type(DistributedHelper), is_distributed=False, is_main_process=True)
 
 
 def copy_model(model: nn.Module) -> nn.Module:

@@ -17,6 +17,7 @@ from avalanche_subspace.curvature.objective import Samples
 from avalanche_subspace.curvature.second_order import SecondOrderLoss
 from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward
+from avalanche_subspace.parallel.team import alone
 
 Collate = Callable[[list[Any]], Any]
 # The samples in each of the two batches that show how a loss combines samples.
@@ -80,7 +81,7 @@ class StrategyObjective:
     def _after_forward(self, batch: Any) -> Iterator[None]:
         strategy = self._strategy
         # The fixed seed makes even a model that samples in evaluation mode one fixed function.
-        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0):
+        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0), alone():
             strategy.mb_output = run_forward(strategy)
             yield
 

@@ -42,7 +42,8 @@ def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]
     if DistributedHelper.is_distributed and DistributedHelper.world_size > 1:
         raise ValueError(
             f"{type(plugin).__name__} cannot work in Avalanche's distributed mode, which does not keep the "
-            "processes' models equal. Use one process, or Protection or CurvaturePath in a loop of your own."
+            "processes' models equal. Use the runner's --processes, or Protection or CurvaturePath in a "
+            "loop of your own."
         )
     for kind, unmet, reason in _LIMITS:
         if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):

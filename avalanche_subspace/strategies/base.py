@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -20,6 +21,7 @@ from avalanche_subspace.curvature.kernels import fast_dtype
 from avalanche_subspace.host.faults import request_final_evaluation
 from avalanche_subspace.host.strategy import position, publish
 from avalanche_subspace.models.incremental import UNSEEN, IncrementalNetwork, Outputs
+from avalanche_subspace.parallel.rows import by_rows, mean_by_rows
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 from avalanche_subspace.strategies.herding import class_means, herd
 from avalanche_subspace.strategies.loading import Batches
@@ -159,7 +161,7 @@ class ExemplarStrategy(ResumableStrategy):
     def _classification(self, scores: Tensor, columns: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _distillation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+    def _distillation(self, outputs: Outputs, teacher: Outputs, labels: Tensor) -> Tensor:
         raise NotImplementedError
 
     def _learning_rate(self, peak: float) -> float:
@@ -211,10 +213,14 @@ class ExemplarStrategy(ResumableStrategy):
     def _before_backward(self, **kwargs: Any) -> None:
         outputs, self._outputs = self._outputs, None
         if self.teacher is not None and outputs is not None:
-            with torch.no_grad():
-                teacher = self._run_fast(self.teacher, self.mb_x)
-            self.loss += self._distillation(outputs, teacher)
+            # With several processes, the outputs are those of this one's rows.
+            self.loss += mean_by_rows(partial(self._distil, outputs), self.mb_x, self.mb_y)
         super()._before_backward(**kwargs)
+
+    def _distil(self, outputs: Outputs, x: Tensor, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            teacher = self._run_fast(self.teacher, x)
+        return self._distillation(outputs, teacher, labels)
 
     def _end_main_phase(self) -> None:
         self._exemplars.append((self.experience.dataset, {}))
@@ -229,7 +235,7 @@ class ExemplarStrategy(ResumableStrategy):
         with _without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
             for x, labels, *_ in self._batches(self.replay_memory(), shuffle=True):
                 self.optimizer.zero_grad()
-                scores = self._run_fast(self.model, x).scores
+                scores = by_rows(lambda rows: self._run_fast(self.model, rows).scores, x)
                 self.loss = self._classification(scores, self.model.columns(labels))
                 self.backward()
                 self.optimizer_step()
@@ -285,7 +291,8 @@ class ExemplarStrategy(ResumableStrategy):
         features, labels = [], []
         with frozen(self.model), private_randomness(derived_seed("features", self.clock.train_exp_counter)):
             for x, y, *_ in self._batches(dataset):
-                features.append(self.model(x.flip(-1) if mirrored else x, details=True).features)
+                x = x.flip(-1) if mirrored else x
+                features.append(by_rows(lambda rows: self.model(rows, details=True).features, x))
                 labels.append(y)
         if not (joined := torch.cat(features)).isfinite().all():
             raise FloatingPointError(

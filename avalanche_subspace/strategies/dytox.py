@@ -74,9 +74,9 @@ class DyTox(ExemplarStrategy):
     def _classification(self, scores: Tensor, columns: Tensor) -> Tensor:
         return losses.one_hot_bce(scores, columns)
 
-    def _distillation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+    def _distillation(self, outputs: Outputs, teacher: Outputs, labels: Tensor) -> Tensor:
         # Output 0 stands for all old classes.
-        targets = (self.model.columns(self.mb_y) - teacher.scores.shape[1] + 1).clamp(min=0)
+        targets = (self.model.columns(labels) - teacher.scores.shape[1] + 1).clamp(min=0)
         newest = outputs.features[:, teacher.features.shape[1] :]
         divergence = self.divergence_weight * losses.one_hot_bce(self.model.divergence_head(newest), targets)
         return self._old_share * losses.softmax_distillation(outputs.scores, teacher.scores) + divergence

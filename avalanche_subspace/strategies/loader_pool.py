@@ -17,12 +17,14 @@ from avalanche_subspace._isolation import private_randomness
 _idle: defaultdict[tuple[int, bool], list[DataLoader[Any]]] = defaultdict(list)
 
 
-def read_in_pool(dataset: Any, groups: Sequence[Tensor], workers: int, *, pin_memory: bool) -> Iterator[Any]:
+def read_in_pool(
+    dataset: Any, groups: Sequence[Tensor], workers: int, *, pin_memory: bool, salt: int = 0
+) -> Iterator[Any]:
     """The batches at these indices. Each has its own seed, so nothing depends on what a worker did before."""
     idle = _idle[workers, pin_memory]
     # A pass may start inside another, as an evaluation does, and then gets other workers.
     loader: Any = idle.pop() if idle else _new_loader(workers, pin_memory)
-    seeds = torch.randint(2**31, (len(groups),)).tolist()
+    seeds = (torch.randint(2**31, (len(groups),)) + salt).tolist()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "dataset")
         file.write_bytes(dill.dumps(dataset, byref=True))

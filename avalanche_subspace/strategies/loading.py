@@ -1,15 +1,21 @@
 """Plain batches of a data set: no balancing, and the last one may be short."""
 
 import multiprocessing
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from avalanche_subspace._isolation import derived_seed
 from avalanche_subspace.host.batches import is_batchable, read_batch
+from avalanche_subspace.parallel.rows import joined
+from avalanche_subspace.parallel.team import Team, current_team
 from avalanche_subspace.strategies.loader_pool import read_in_pool
 
 
@@ -30,21 +36,42 @@ class Batches:
     def __iter__(self) -> Iterator[list[Tensor]]:
         count = len(self.dataset)
         order = torch.randperm(count) if self.shuffle else torch.arange(count)
-        for batch in self._read(order.repeat_interleave(self.repeats)[:count].split(self.size)):
-            yield [part.to(self.device, non_blocking=True) for part in batch]
+        groups = order.repeat_interleave(self.repeats)[:count].split(self.size)
+        if (team := current_team()).size > 1 and self.workers and not is_batchable(self.dataset):
+            return self._read_together(groups, team)
+        return map(self._on_device, self._read(groups))
 
-    def _read(self, groups: Sequence[Tensor]) -> Any:
+    def _on_device(self, batch: Sequence[Tensor]) -> list[Tensor]:
+        return [part.to(self.device, non_blocking=True) for part in batch]
+
+    def _read_together(self, groups: Sequence[Tensor], team: Team) -> Iterator[list[Tensor]]:
+        """Decoding files is slower than sending them, so each process reads its share of each batch."""
+        shares = [team.share_of(group) if team.rank < len(group) else group[:1] for group in groups]
+        for group, batch in zip(groups, self._read(shares, team.rank), strict=True):
+            yield [joined(part, len(group), team) for part in self._on_device(batch)]
+
+    def _read(self, groups: Sequence[Tensor], process: int = 0) -> Any:
         if is_batchable(self.dataset):
             return (read_batch(self.dataset, indices, self.device) for indices in groups)
         start_method = (
             multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         )
         if self.workers and start_method != "fork":
-            return read_in_pool(self.dataset, groups, self.workers, pin_memory=self.device.type == "cuda")
+            return read_in_pool(
+                self.dataset, groups, self.workers, pin_memory=self.device.type == "cuda", salt=process
+            )
         return DataLoader(
             self.dataset,
             batch_sampler=[indices.tolist() for indices in groups],
             collate_fn=self.dataset.collate_fn,
             num_workers=self.workers,
+            worker_init_fn=partial(_seed_worker, process) if process else None,
             pin_memory=self.device.type == "cuda",
         )
+
+
+def _seed_worker(process: int, worker: int) -> None:
+    """All processes draw the same seeds for their workers, which would augment alike."""
+    seed = derived_seed(process)
+    for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        set_seed(seed)

@@ -66,7 +66,7 @@ class PODNet(ExemplarStrategy):
     def _classification(self, scores: Tensor, columns: Tensor) -> Tensor:
         return losses.nca(scores, columns, self.model.scale, self.margin)
 
-    def _distillation(self, outputs: Outputs, teacher: Outputs) -> Tensor:
+    def _distillation(self, outputs: Outputs, teacher: Outputs, labels: Tensor) -> Tensor:
         flat = self.flat_weight * losses.pod_flat(outputs.features, teacher.features)
         spatial = self.spatial_weight * losses.pod_spatial(outputs.maps, teacher.maps)
         return math.sqrt(len(self.model.class_ids) / len(self._classes_in_progress)) * (flat + spatial)

@@ -6,7 +6,10 @@ import signal
 from pathlib import Path
 
 from avalanche.core import SupervisedPlugin
+from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from torch import nn
+
+from avalanche_subspace.parallel.team import current_team
 
 
 class Net(nn.Module):
@@ -59,3 +62,66 @@ class Unsaveable(SupervisedPlugin):
 
 def untyped(bn=None):
     return Net()
+
+
+class Identical(SupervisedPlugin):
+    """Fails unless all processes have exactly the same weights and statistics, after every step."""
+
+    def after_training_iteration(self, strategy, **kwargs):
+        state = {name: tensor.tolist() for name, tensor in strategy.model.state_dict().items()}
+        assert all(other == state for other in current_team().gathered(state))
+
+    after_training_exp = after_training_iteration
+
+
+class Rows(SupervisedPlugin):
+    """Notes how many rows this process's network gets in each training step."""
+
+    def __init__(self, file: Path):
+        super().__init__()
+        self.file = file
+
+    def before_forward(self, strategy, **kwargs):
+        file = Path(f"{self.file}{current_team().rank}")
+
+        def note(_, inputs):
+            file.write_text(str(len(inputs[0])))
+
+        self.hook = strategy.model.register_forward_pre_hook(note)
+
+    def after_forward(self, strategy, **kwargs):
+        vars(self).pop("hook").remove()
+
+
+class Mishap(SupervisedPlugin):
+    """In the second experience, the last process alone does what the file ``trigger`` says."""
+
+    def __init__(self, trigger: Path):
+        super().__init__()
+        self.trigger = Path(trigger)
+
+    def before_backward(self, strategy, **kwargs):
+        team = current_team()
+        if strategy.clock.train_exp_counter == 1 and team.rank == team.size - 1 and self.trigger.exists():
+            order = self.trigger.read_text()
+            self.trigger.unlink()
+            if order == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise KeyError(order)
+
+
+def normalised():
+    body = [nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()]
+    return nn.Sequential(*body, nn.Linear(144, 6))
+
+
+class Trunks(MultiTaskModule):
+    """Runs its BatchNorm once for each task in a batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Tanh())
+        self.classifier = MultiHeadClassifier(8)
+
+    def forward_single_task(self, x, task_label):
+        return self.classifier(self.body(x), task_label)

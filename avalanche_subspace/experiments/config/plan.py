@@ -52,6 +52,7 @@ class Options:
     share_first_experience: bool = False
     progress_bars: bool = False
     jobs: int = 1
+    processes: int = 1
 
 
 def digest(data: Any) -> str:

@@ -29,11 +29,12 @@ from avalanche_subspace.experiments.config.settings import checked_settings, wit
 from avalanche_subspace.experiments.errors import UsageError, blaming
 from avalanche_subspace.experiments.launch.fingerprints import code_named_in, inputs_of_data
 from avalanche_subspace.experiments.run import checkpoint
-from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
+from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device, device_among
 from avalanche_subspace.experiments.run.evaluation import evaluate
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
 from avalanche_subspace.host.batches import read_batch
 from avalanche_subspace.host.faults import has_plugin
+from avalanche_subspace.host.splitting import refuse_unsplittable
 from avalanche_subspace.host.strategy import measuring
 
 _TRIED_SAMPLES = 8
@@ -55,11 +56,16 @@ def check_names(runs: list[Run]) -> list[Run]:
 
 
 def try_building(
-    runs: list[Run], on_this_machine: bool, finished: Collection[Path] = (), jobs: int = 1
+    runs: list[Run],
+    on_this_machine: bool,
+    finished: Collection[Path] = (),
+    jobs: int = 1,
+    processes: int | None = None,
 ) -> tuple[list[Run], list[str]]:
     """Build every benchmark and strategy, and pass one batch through each model.
 
     Returns the runs with the fingerprints of their inputs, and lines that say what is in the data.
+    If several processes share each run, ``processes`` is the number of them on one machine.
     """
     by_data: dict[str, list[Run]] = {}
     for run in runs:
@@ -84,7 +90,7 @@ def try_building(
         for run in variants.values():
             try:
                 with patch.dict(os.environ, {JOBS_VARIABLE: str(jobs)}):
-                    _try_strategy(run.settings, streams, on_this_machine)
+                    _try_strategy(run.settings, streams, on_this_machine, processes)
             except UsageError as error:
                 raise UsageError(
                     f"In method {run.method} {point_label(run.point)}".strip() + f", {error}"
@@ -101,9 +107,13 @@ def _findings(name: str, streams: Streams) -> Iterator[str]:
     yield from (f"  {line}" for line in getattr(streams.benchmark, "findings", ()))
 
 
-def _try_strategy(settings: dict[str, Any], streams: Streams, on_this_machine: bool) -> None:
+def _try_strategy(
+    settings: dict[str, Any], streams: Streams, on_this_machine: bool, processes: int | None
+) -> None:
     device = choose_device(settings["device"] if on_this_machine else "cpu", slot=0)
     strategy = build_strategy(settings, device, BaseLogger())
+    if processes:
+        _check_splitting(strategy, settings, processes if on_this_machine else None)
     with blaming("plugins"):
         for plugin in list(strategy.plugins):
             if isinstance(plugin, SupervisedPlugin) and issubclass(type(plugin), PlainState):
@@ -140,6 +150,15 @@ def _try_strategy(settings: dict[str, Any], streams: Streams, on_this_machine: b
         and logits.shape[-1] < classes
     ):
         raise UsageError(f"model: it has {logits.shape[-1]} outputs, and the benchmark has {classes} classes")
+
+
+def _check_splitting(strategy: Any, settings: dict[str, Any], processes_here: int | None) -> None:
+    with blaming("strategy"):
+        refuse_unsplittable(strategy)
+    if settings["compile"]:
+        raise UsageError("compile: a compiled model cannot run in several processes")
+    if processes_here:
+        device_among(settings["device"], processes_here)
 
 
 def _check_needs(strategy: Any, settings: dict[str, Any]) -> None:

@@ -37,9 +37,9 @@ def make_executor(output: OutputFolder, parameters: dict[str, Any], cluster: str
 class _Job:
     """Submitted again as it is after a pre-emption or a time-out: the run finds its own checkpoint."""
 
-    def __call__(self, import_path: list[str], *arguments: Any) -> Any:
+    def __call__(self, import_path: list[str], function: str, *arguments: Any) -> Any:
         sys.path += [folder for folder in import_path if folder not in sys.path]
-        return attempt("run.execute:execute", *arguments)
+        return attempt(function, *arguments)
 
     def checkpoint(self, *arguments: Any) -> Any:
         import submitit
@@ -48,7 +48,10 @@ class _Job:
 
 
 def submit_each(executor: Any, argument_lists: list[tuple[Any, ...]]) -> Iterator[tuple[int, Any]]:
-    """Yield each job's position and outcome as it ends. An interruption cancels the rest."""
+    """Yield each job's position and outcome as it ends. An interruption cancels the rest.
+
+    Each list has the name of a function, as ``workers.attempt`` takes it, and then its arguments.
+    """
     import submitit
 
     jobs: list[Any] = []

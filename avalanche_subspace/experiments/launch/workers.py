@@ -26,6 +26,11 @@ class Failure:
     details: str = ""
 
 
+def ended_with(status: int) -> Failure:
+    hint = "; it may have run out of memory" if status == -9 else ""
+    return Failure(f"the process ended with status {status}{hint}")
+
+
 def attempt(function: str, *arguments: Any) -> Any:
     """The result of the named function of this package, or a ``Failure``."""
     try:
@@ -78,8 +83,7 @@ def _receive(receiver: Any, process: Any) -> Any:
         return receiver.recv()
     except EOFError:
         process.join()
-        hint = "; it may have run out of memory" if process.exitcode == -9 else ""
-        return Failure(f"the process ended with status {process.exitcode}{hint}")
+        return ended_with(process.exitcode)
     finally:
         receiver.close()
         process.join()
@@ -87,12 +91,15 @@ def _receive(receiver: Any, process: Any) -> Any:
 
 def _work(sender: Any, function: str, arguments: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops us.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     sender.send(attempt(function, *arguments))
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def end_with_parent() -> None:
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -75,9 +75,7 @@ def origin(variants: Sequence[Variant]) -> list[str]:
     results = [result for variant in variants for result in variant.results.values()]
     facts = {
         "Seeds": map(str, sorted({result["seed"] for result in results})),
-        "Hardware": (
-            "{processor}, device {device}, {threads} thread(s)".format(**r["hardware"]) for r in results
-        ),
+        "Hardware": (_hardware(r["hardware"]) for r in results),
         "Commit": (str(result["commit"] or "unknown") for result in results),
         "Versions": (", ".join(map(" ".join, result["versions"].items())) for result in results),
     }
@@ -88,3 +86,8 @@ def origin(variants: Sequence[Variant]) -> list[str]:
     if len({(r["hardware"]["processor"], r["hardware"]["device"]) for r in results}) > 1:
         lines.append("- The runs were made on different hardware, so their times cannot be compared.")
     return ["## Origin", "\n".join([*lines, "- Settings: each run's `config.yaml`"])]
+
+
+def _hardware(facts: dict[str, Any]) -> str:
+    several = " in each of {processes} processes" if facts.get("processes", 1) > 1 else ""
+    return ("{processor}, device {device}, {threads} thread(s)" + several).format(**facts)

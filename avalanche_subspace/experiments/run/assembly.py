@@ -89,3 +89,13 @@ def choose_device(name: str, slot: int) -> torch.device:
     if missing_gpu or (device.type == "mps" and not torch.backends.mps.is_available()):
         raise UsageError(f"device: this machine has no {name}")
     return device
+
+
+def device_among(name: str, processes: int, slot: int = 0) -> torch.device:
+    """The device of one of the processes on a machine."""
+    device = choose_device(name, slot)
+    if name not in ("auto", "cpu", "cuda"):
+        raise UsageError(f"device: several processes need auto, cpu or cuda, not {name}")
+    if device.type == "cuda" and (gpus := torch.cuda.device_count()) < processes:
+        raise UsageError(f"device: {processes} processes need a GPU each, and this machine has {gpus}")
+    return device

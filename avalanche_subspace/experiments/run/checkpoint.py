@@ -16,6 +16,7 @@ from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.host.faults import random_state_for
+from avalanche_subspace.parallel.team import current_team
 
 
 @dataclass
@@ -130,7 +131,7 @@ def load(
 
     With ``first_only``, the streams may differ from the saved ones after their first experience.
     """
-    data = read(path, device)
+    data = read(path, device, _first_copy(path))
     if data["device"] != device.type:
         raise UsageError(f"{path} was saved on {data['device']}, and cannot go on with {device.type}")
     compared = slice(1 if first_only else None)
@@ -141,11 +142,17 @@ def load(
     return strategy, Progress(**data["progress"])
 
 
-def read(path: Path, device: torch.device) -> dict[str, Any]:
+def _first_copy(path: Path) -> io.BytesIO | None:
+    """Only the first of several processes has the file."""
+    team = current_team()
+    return io.BytesIO(team.copied(b"" if team.rank else path.read_bytes())) if team.size > 1 else None
+
+
+def read(path: Path, device: torch.device, content: io.BytesIO | None = None) -> dict[str, Any]:
     """What was on any accelerator comes to ``device``."""
     places = {name: str(device) for name in ("mps", "mps:0", *(f"cuda:{index}" for index in range(64)))}
     try:
-        return storage.supported(torch.load(path, map_location=places, weights_only=True), path)
+        return storage.supported(torch.load(content or path, map_location=places, weights_only=True), path)
     except (RuntimeError, EOFError, OSError, dill.UnpicklingError) as error:
         raise UsageError(f"{path} is damaged ({error}). Delete it to start this run again.") from error
 

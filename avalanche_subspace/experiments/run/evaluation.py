@@ -9,6 +9,7 @@ from avalanche.models import TrainEvalModel
 
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.host.faults import copy_model
+from avalanche_subspace.host.splitting import split
 
 MAIN = "main"
 
@@ -44,7 +45,7 @@ def evaluate(strategy: Any, experiences: Sequence[Any], *, logged: bool) -> dict
     strategy.model, strategy.evaluator.active = copy_model(model), logged
     strategy.plugins.append(tally)
     try:
-        with private_randomness(0):
+        with private_randomness(0), split(strategy):
             strategy.eval(experiences)
     finally:
         strategy.plugins.remove(tally)

@@ -31,21 +31,24 @@ from avalanche_subspace.host.faults import (
     without_deprecation_notices,
 )
 from avalanche_subspace.metrics.formulas import seen_accuracies
+from avalanche_subspace.parallel.team import current_team
 
 # Within an experience, an epoch is saved once training has taken this many times as long as the last save.
 _TRAINING_PER_SAVE = 20
 
 
 def execute(run: Run, options: Options, slot: int = 0) -> None:
-    folder = options.output.run(run.folder)
+    """In a team, every process calls this, and all but the first have a scratch folder as their output."""
+    folder, team = options.output.run(run.folder), current_team()
     with folder.lock(), whole_batch_loading(), without_deprecation_notices():
-        if folder.is_finished():
+        if team.copied(folder.is_finished()):
             return
         folder.failure.unlink(missing_ok=True)
         if options.jobs > 1:
-            os.environ[JOBS_VARIABLE] = str(options.jobs)
-        if run.settings["threads"]:
-            torch.set_num_threads(run.settings["threads"])
+            os.environ.setdefault(JOBS_VARIABLE, str(options.jobs))
+        if run.settings["threads"] or options.processes > 1:
+            threads = run.settings["threads"] or torch.get_num_threads()
+            torch.set_num_threads(max(threads // options.processes, 1))
         device = choose_device(run.settings["device"], slot)
         origin = provenance(device)
         streams = build_streams(run.settings["benchmark"], run.settings["validation"])
@@ -54,8 +57,9 @@ def execute(run: Run, options: Options, slot: int = 0) -> None:
             trainer.start(options.output if options.share_first_experience else None)
             while trainer.progress.experiences < len(streams.train):
                 trainer.advance()
-            final_model.save(folder, trainer.strategy.model, streams)
-            recording.write_results(folder, run, trainer.progress, streams, log, origin)
+            if team.rank == 0:
+                final_model.save(folder, trainer.strategy.model, streams)
+                recording.write_results(folder, run, trainer.progress, streams, log, origin)
 
 
 class _Trainer:
@@ -71,13 +75,14 @@ class _Trainer:
     ) -> None:
         self._run, self._streams, self._log, self._device, self._bars = run, streams, log, device, bars
         self._checkpoint, self._loggers = folder.checkpoint, loggers
-        if self._checkpoint.exists():
+        self._team = current_team()
+        if self._team.copied(self._checkpoint.exists()):
             self._load(self._checkpoint)
         else:
             with random_state_for(device):
                 RNGManager.set_random_seeds(run.seed)
             self.strategy, self.progress = build_strategy(run.settings, device, log), checkpoint.Progress()
-        if log.sync() < self.progress.events_bytes:
+        if self._team.rank == 0 and log.sync() < self.progress.events_bytes:
             log.replace_content(events := checkpoint.logged_events(self._checkpoint))
             if not events:
                 print(
@@ -147,7 +152,7 @@ class _Trainer:
                 self._pace.note(strategy)
             progress.seconds += (trained := time.perf_counter()) - started
             progress.epochs = 0 if finished else strategy.epochs_done
-            if not finished and trained >= next_save:
+            if not finished and self._team.copied(trained >= next_save):
                 self._write()
                 next_save = trained + _TRAINING_PER_SAVE * (time.perf_counter() - trained)
         progress.experiences = len(streams.train) if joint else index + 1
@@ -176,14 +181,17 @@ class _Trainer:
         )
 
     def _write(self) -> None:
-        self.progress.events_bytes = self._log.sync()
-        checkpoint.save(
-            self._checkpoint, self.strategy, self.progress, self._streams, self._log, self._log.content()
-        )
+        if self._team.rank == 0:
+            self.progress.events_bytes = self._log.sync()
+            checkpoint.save(
+                self._checkpoint, self.strategy, self.progress, self._streams, self._log, self._log.content()
+            )
+        self._team.copied(None)  # The others wait here, where a slow disk meets no time limit.
 
     def _save(self) -> None:
         self._write()
         # Unbroken runs go on from the file too, so that they cannot differ from resumed ones.
+        # It also gives all processes the first one's memory and bases.
         self._load(self._checkpoint)
 
     def _load(self, path: Path, *, first_only: bool = False) -> None:

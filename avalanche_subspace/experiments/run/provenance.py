@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from avalanche_subspace.parallel.team import current_team
+
 _PACKAGES = ("avalanche-subspace", "avalanche-lib", "hessian-eigenthings", "torch", "torchvision", "numpy")
 _CHECKOUT = Path(__file__).parents[3]
 
@@ -20,6 +22,7 @@ def provenance(device: torch.device) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": _processor(),
         "threads": torch.get_num_threads(),
+        "processes": current_team().size,
     }
     return {"versions": versions, "commit": _commit(), "hardware": hardware}
 

@@ -15,6 +15,7 @@ from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.experiments.run.updates import Updates
 from avalanche_subspace.experiments.run.watching import Watch
 from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data, repairs_for
+from avalanche_subspace.host.splitting import split
 from avalanche_subspace.host.strategy import position
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 
@@ -43,6 +44,7 @@ def train(
             watched = streams.validation if joint else streams.validation[index : index + 1]
             stack.enter_context(replaced(watch, "validation", watched))
         stack.enter_context(repairs_for(strategy))
+        stack.enter_context(split(strategy))
         if isinstance(strategy, ResumableStrategy):
             return strategy.train_for(streams.train[index], 1, eval_streams=[streams.test])
         # A copy, because BiC replaces its experience's data set.

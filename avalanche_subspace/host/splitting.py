@@ -1,0 +1,110 @@
+"""One Avalanche strategy in several processes.
+
+Every process runs the whole strategy from the same seed, so loaders, memories, plugins and metrics see
+what they would see in one. Only ``forward`` and ``backward`` are shared out.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.models.utils import is_multi_task_module
+from avalanche.training import supervised
+from avalanche.training.plugins import FeatureDistillationPlugin, MIRPlugin
+from avalanche.training.templates import SupervisedMetaLearningTemplate
+
+from avalanche_subspace._flat import flatten, widened
+from avalanche_subspace._isolation import derived_seed, replaced
+from avalanche_subspace.host.strategy import Strategy, position
+from avalanche_subspace.parallel.rows import Averaging, by_rows, can_share
+from avalanche_subspace.parallel.team import Team, current_team, working_in
+
+# For a strategy or one of its plugins, why its work cannot be shared.
+_UNSPLITTABLE: list[tuple[Any, str]] = [
+    (SupervisedMetaLearningTemplate, "updates the weights in inner and outer loops of its own"),
+    (MIRPlugin, "takes a gradient of its own from each mini-batch"),
+    (
+        (supervised.FeatureReplay, FeatureDistillationPlugin),
+        "reads features that the forward pass has stored",
+    ),
+    (supervised.StreamingLDA, "takes no gradient steps"),
+    ((supervised.AR1, supervised.ExpertGateStrategy, supervised.LearningToPrompt), "has a loop of its own"),
+]
+# What rounding can explain between two processes' weights, relative to their norm.
+_ROUNDING = 1e-3
+
+
+def refuse_unsplittable(strategy: Strategy) -> None:
+    for kind, reason in _UNSPLITTABLE:
+        for part in (strategy, *strategy.plugins):
+            if isinstance(part, kind):
+                raise ValueError(
+                    f"{type(part).__name__} cannot run in several processes, because it {reason}."
+                )
+
+
+@contextmanager
+def split(strategy: Any) -> Iterator[None]:
+    """Inside, the current team shares the strategy's passes. No checkpoint may be saved there."""
+    if (team := current_team()).size == 1:
+        yield
+        return
+    whole_forward, whole_backward, averaging = strategy.forward, strategy.backward, Averaging(team)
+
+    def on_rows(*fields: Any) -> Any:
+        with replaced(strategy, "mbatch", list(fields)):
+            return whole_forward(), getattr(strategy, "other_outputs", None)
+
+    def forward() -> Any:
+        if is_multi_task_module(strategy.model) and not can_share(strategy.model, strategy.mb_task_id):
+            return whole_forward()
+        outputs, others = by_rows(on_rows, *strategy.mbatch)
+        if others:
+            strategy.other_outputs = others
+        return outputs
+
+    def backward() -> None:
+        with averaging(strategy.model, strategy.loss) as loss, replaced(strategy, "loss", loss):
+            whole_backward()
+
+    # From where the run is, so that a resumed one draws what an unbroken one does.
+    first_draw = derived_seed(strategy.clock.train_iterations, getattr(strategy, "epochs_done", 0))
+    with ExitStack() as stack:
+        stack.enter_context(working_in(replace(team, draws=count(first_draw))))
+        stack.enter_context(patch.multiple(strategy, forward=forward, backward=backward))
+        strategy.plugins.insert(0, agreement := _Agreement(team))
+        stack.callback(strategy.plugins.remove, agreement)
+        yield
+
+
+class _Agreement(SupervisedPlugin):
+    """Averaged gradients keep the weights identical, unless other work differs between the processes."""
+
+    def __init__(self, team: Team) -> None:
+        super().__init__()
+        self._team = team
+
+    def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        if (device := strategy.device).type == "cuda":  # A checkpoint has the first process's generator.
+            torch.cuda.set_rng_state(self._team.copied(torch.cuda.get_rng_state(device)), device)
+
+    @torch.no_grad()
+    def after_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
+        model = strategy.model
+        own = widened(flatten(model.parameters()))
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.copy_(self._team.copied_tensor(tensor.to(strategy.device)))
+        differ = torch.dist(own, widened(flatten(model.parameters()))) > _ROUNDING * own.norm()
+        if differ or len(set(self._team.gathered(torch.get_rng_state().numpy().tobytes()))) > 1:
+            raise RuntimeError(
+                f"The processes' {'weights' if differ else 'random generators'} differ {position(strategy)}. "
+                "The strategy, a plugin or the data depends on something besides the seed. Use one process."
+            )
+
+    def after_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        self.after_training_epoch(strategy)

@@ -1,0 +1,1 @@
+"""Sharing one computation among processes, in plain PyTorch."""

@@ -1,0 +1,138 @@
+"""Running a network on each process's rows of a batch, so that all get the whole batch's outputs.
+
+Every process then computes the same loss, however that loss combines samples. Its gradient has the
+process's own rows times the number of processes, and all of any term that bypasses the network. So the
+mean of the processes' gradients is the gradient of one process.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from avalanche_subspace._flat import flatten, widened
+from avalanche_subspace._isolation import derived_seed, private_randomness, replaced
+from avalanche_subspace.parallel.batch_norm import common_statistics
+from avalanche_subspace.parallel.team import Team, alone, current_team
+
+Outputs = TypeVar("Outputs")
+
+
+def by_rows(function: Callable[..., Outputs], inputs: Any, *more: Any) -> Outputs:
+    """``function(inputs, *more)``, whose outputs must have one row for each row of ``inputs``."""
+    team = current_team()
+    if team.size > 1 and not isinstance(inputs, Tensor):
+        raise TypeError(f"Processes can share inputs that are one tensor, not a {type(inputs).__name__}")
+    if team.size == 1 or (count := len(inputs)) < team.size:
+        return function(inputs, *more)
+
+    def own_rows(tensor: Tensor) -> Tensor:
+        return team.share_of(tensor).clone() if tensor.shape[:1] == (count,) else tensor
+
+    # Dropout must differ between the processes, and must leave their generators alike.
+    with own_randomness(team), common_statistics(team), alone():
+        outputs = function(*tree_map_only(Tensor, own_rows, (inputs, *more)))
+    return tree_map_only(Tensor, lambda rows: _Joined.apply(rows, count, team), outputs)
+
+
+def mean_by_rows(mean: Callable[..., Tensor], inputs: Tensor, *more: Any) -> Tensor:
+    """The same for a function that gives a mean over its rows."""
+    if current_team().size == 1:
+        return mean(inputs, *more)
+    return by_rows(lambda x, *rest: mean(x, *rest).expand(len(x)), inputs, *more).mean()
+
+
+@contextmanager
+def own_randomness(team: Team) -> Iterator[None]:
+    with private_randomness(derived_seed("rows", next(team.draws), team.rank)):
+        yield
+
+
+def joined(rows: Tensor, count: int, team: Team) -> Tensor:
+    """The ``count`` rows that were dealt out. Rows beyond a process's share are left out."""
+    padding = rows.new_zeros(-(-count // team.size) - len(rows), *rows.shape[1:])
+    return team.stacked(torch.cat([rows, padding])).transpose(0, 1).flatten(0, 1)[:count]
+
+
+def can_share(model: nn.Module, task_labels: Tensor) -> bool:
+    """A model may run once for each task in its rows, and its BatchNorm then waits for every process."""
+    size = current_team().size
+    if size == 1 or not any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
+        return True
+    tasks = task_labels.tolist()
+    return all(set(tasks[rank::size]) == set(tasks) for rank in range(size))
+
+
+class _Joined(torch.autograd.Function):
+    will_be_averaged = False
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, count: int, team: Team) -> Tensor:
+        if rows.shape[:1] != (len(team.share_of(range(count))),):
+            raise ValueError(
+                f"The model gave an output of shape {tuple(rows.shape)}, which has not one row for each "
+                "sample, so processes cannot share its batches. Use one process."
+            )
+        context.team = team
+        return joined(rows, count, team).clone()  # Plugins change outputs in place, which a view forbids.
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if not _Joined.will_be_averaged:
+            raise RuntimeError(
+                "The strategy or a plugin takes a gradient of the mini-batch's outputs outside "
+                "strategy.backward(), and would see only one process's samples. Use one process."
+            )
+        return context.team.share_of(gradient) * context.team.size, None, None
+
+
+def flat_gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    """The whole batch's gradient, as one vector."""
+    team = current_team()
+    with replaced(_Joined, "will_be_averaged", True):
+        gradient = widened(flatten(torch.autograd.grad(loss, parameters, materialize_grads=True)))
+    return team.total(gradient).div_(team.size)
+
+
+class Averaging:
+    """Has DistributedDataParallel average the gradients during a backward pass.
+
+    It wraps the loss and not the network, so it also finds weights that only a penalty uses, and the
+    model itself stays bare for plugins and checkpoints.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._wrapper: Any = None
+        self._parameters: list[Tensor] = []
+
+    @contextmanager
+    def __call__(self, model: nn.Module, loss: Tensor) -> Iterator[Tensor]:
+        """Gives the loss to call ``backward`` on."""
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if list(map(id, trainable)) != list(map(id, self._parameters)):  # A head has grown, for example.
+            self._wrapper, self._parameters = None, [*trainable]
+            self._wrapper = DistributedDataParallel(
+                _PassesLoss(model),
+                process_group=self._team.group,
+                broadcast_buffers=False,
+                init_sync=False,
+                find_unused_parameters=True,
+            )
+        # Activation checkpointing runs BatchNorm again on the way back.
+        with replaced(_Joined, "will_be_averaged", True), common_statistics(self._team):
+            yield self._wrapper(loss)
+
+
+class _PassesLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss

@@ -1,0 +1,82 @@
+"""Two one-thread processes against one, on ResNet-32. Run it on an idle machine.
+
+torchrun --standalone --nproc-per-node 2 -m benchmarks.speed.processes resnet [--output DIR]
+"""
+
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from avalanche.benchmarks import nc_benchmark
+from avalanche.logging import BaseLogger
+from avalanche.models.resnet32 import resnet32
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+from torch.utils.data import TensorDataset
+
+from avalanche_subspace import Protection
+from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.curvature import Hessian
+from avalanche_subspace.experiments.launch.processes import joined_processes
+from avalanche_subspace.host.batches import whole_batch_loading
+from avalanche_subspace.host.faults import without_distributed_mode
+from avalanche_subspace.host.splitting import split
+from avalanche_subspace.parallel.team import Team, working_in
+from benchmarks.common import run_studies, seconds
+
+ROUNDS = 3
+
+
+def resnet(team: Team) -> dict[str, dict[str, float]]:
+    """Medians over rounds in which one process and both take turns, with batches of 128 images of 32 pixels."""
+    x, y = torch.randn(1024, 3, 32, 32), torch.arange(1024) % 10
+    data: Any = TensorDataset(x, y)
+    data.targets = y.tolist()
+    [experience] = nc_benchmark(data, data, 1, task_labels=False, seed=0).train_stream
+    model = resnet32(10).to(memory_format=torch.channels_last)
+    sgd, quiet = torch.optim.SGD(model.parameters(), lr=0.01), EvaluationPlugin(loggers=[BaseLogger()])
+    strategy = Naive(model=model, optimizer=sgd, train_mb_size=128, evaluator=quiet)
+
+    def training() -> None:
+        with split(strategy), whole_batch_loading():
+            strategy.train(experience)
+
+    def factors() -> None:
+        Protection(model, samples=1024).remember(list(x.split(64)))
+
+    def products() -> None:
+        model.eval()
+        hessian = Hessian(
+            lambda b: F.cross_entropy(model(b[0]), b[1]),
+            model.parameters(),
+            [x[:256], y[:256]],
+            chunk_size=32,
+        )
+        hessian.multiply(torch.ones(2, hessian.size))
+
+    def compared(work: Callable[[], None]) -> dict[str, float]:
+        pairs = []
+        for _ in range(ROUNDS):
+            with private_randomness(0), patch.object(dist, "is_initialized", lambda: False):
+                one = seconds(work) if team.rank == 0 else 0.0
+            model.load_state_dict(team.copied(model.state_dict()))
+            with working_in(team):
+                pairs.append((one, seconds(work)))
+        one, two = map(median, zip(*pairs, strict=True))
+        return {"one": one, "two": two, "ratio": median(first / second for first, second in pairs)}
+
+    return {work.__name__: compared(work) for work in (training, factors, products)}
+
+
+if __name__ == "__main__":
+    with joined_processes() as both, without_distributed_mode():
+        if both.rank == 0:
+            run_studies("processes", {"resnet": lambda: resnet(both)}, __doc__)
+        else:
+            torch.set_num_threads(1)
+            torch.manual_seed(0)
+            resnet(both)

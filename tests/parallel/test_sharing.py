@@ -1,0 +1,84 @@
+"""Three processes against one, in float64. torchrun runs this file too."""
+
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from avalanche_subspace import Protection
+from avalanche_subspace.curvature import Hessian, lowrank
+from avalanche_subspace.parallel.rows import Averaging, by_rows, flat_gradient
+from avalanche_subspace.parallel.team import Team, current_team, working_in
+from tests.helpers import torchrun
+
+
+def trained(x, y):
+    """With class weights, a penalty on a weight that the network does not use, and an idle weight."""
+    layers = [
+        nn.Conv2d(2, 3, 2),
+        nn.BatchNorm2d(3),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.BatchNorm1d(12, affine=False),
+    ]
+    model, team = nn.Sequential(*layers, nn.Linear(12, 3)).double(), current_team()
+    model.penalised, model.idle = nn.Parameter(torch.ones(2).double()), nn.Parameter(torch.ones(2).double())
+    optimizer, averaging = torch.optim.AdamW(model.parameters(), eps=1e-3), Averaging(team)
+    for size in (11, 3, 2):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(by_rows(model, x[:size]), y[:size], torch.arange(1.0, 4).double())
+        loss = loss + model.penalised.square().sum()
+        if team.size == 1:
+            loss.backward()
+        else:
+            with averaging(model, loss) as averaged:
+                averaged.backward()
+        optimizer.step()
+    return model.eval()
+
+
+def computed():
+    torch.manual_seed(0)
+    x, y = torch.randn(11, 2, 3, 3).double(), torch.arange(11) % 3
+    model = trained(x, y)
+    parameters = list(model.parameters())
+    hessian = Hessian(lambda b: F.cross_entropy(model(b[0]), b[1]), parameters, [x, y], chunk_size=3)
+    wide = nn.Sequential(nn.Flatten(), nn.Linear(18, 1100), nn.LayerNorm(1100), nn.Linear(1100, 3)).double()
+    protection = Protection(wide, rank=4, samples=100)
+    protection.remember(list(x.split(3)))
+    kept = protection.state_dict()["kept"]
+    return {
+        "weights": copy.deepcopy(model.state_dict()),
+        "gradient": flat_gradient(by_rows(model, x).square().mean(), parameters),
+        "product": hessian.matvec(torch.randn(hessian.size).double()),
+        "diagonal": kept["diagonal"],
+        "factors": [
+            lowrank.whole(k[side])[:, :50] for k in kept["layers"].values() for side in ("inputs", "outputs")
+        ],
+        "random": torch.rand(3),
+    }
+
+
+@pytest.mark.slow
+def test_each_sample_counts_once(tmp_path):
+    torchrun(3, "-m", __name__, tmp_path)
+    first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(3))
+    torch.testing.assert_close(first, computed())
+    torch.testing.assert_close(others, [first] * 2, atol=0, rtol=0)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    with working_in(Team(dist.get_rank(), dist.get_world_size())):
+        torch.save(computed(), f"{sys.argv[1]}/{dist.get_rank()}.pt")
+        masks = by_rows(nn.Dropout(), torch.ones(3, 100))
+        assert len(masks.unique(dim=0)) == 3
+        with pytest.raises(RuntimeError, match="only one process's samples"):
+            by_rows(nn.Linear(2, 2), torch.ones(3, 2)).sum().backward()
+        with pytest.raises(ValueError, match="one row for each"):
+            by_rows(lambda rows: rows.sum(), torch.ones(3, 2))
+    dist.destroy_process_group()
