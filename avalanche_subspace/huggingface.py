@@ -19,6 +19,8 @@ __all__ = ["ProtectionCallback", "own_text"]
 # Trainer tells a callback neither when nor from where it resumes, but it does restore the optimiser's state.
 _STATE_KEY = "protection"
 _WRITTEN_AT_ONCE = 32
+# The name depends on the model and on the version of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class ProtectionCallback(TrainerCallback):
@@ -101,10 +103,11 @@ def own_text(
     texts = []
     with frozen(model), private_randomness(seed):
         for starts in torch.full((samples, 1), first, device=model.device).split(_WRITTEN_AT_ONCE):
-            tokens, cache = [starts], None
+            tokens, cache = [starts], {}
             for _ in with_progress(range(length - 1), "Writing"):
-                output = model(input_ids=tokens[-1], past_key_values=cache, use_cache=True)
+                output = model(input_ids=tokens[-1], use_cache=True, **cache)
                 tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1))
-                cache = output.past_key_values
+                if not (cache := {name: output[name] for name in _CACHE_NAMES if name in output}):
+                    raise ValueError(f"own_text needs a model that returns one of {', '.join(_CACHE_NAMES)}")
             texts.append(torch.cat(tokens, dim=1).cpu())
     return [{"input_ids": batch, "labels": batch} for batch in torch.cat(texts).split(batch_size)]

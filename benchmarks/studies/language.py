@@ -1,13 +1,14 @@
-"""Forgetting in distilgpt2: the curvature path beside the straight line, from one fine-tuning run.
+"""Fine-tune distilgpt2 on E2E, and measure what it forgets of WikiText-2, with seven methods.
 
-python -m benchmarks.studies.language TEXT_FOLDER [--seed N] [--output DIR]
+python -m benchmarks.studies.language tune TEXT_FOLDER            # on validation data
+python -m benchmarks.studies.language test TEXT_FOLDER --seed N   # with the settings that tune chose
+python -m benchmarks.studies.language report                      # the table and the figure
 
 TEXT_FOLDER holds e2e/devset.csv and e2e/testset_w_refs.csv, from the E2E data set of Novikova, Dušek and
-Rieser (2017), and wikitext-2/test.txt, from Merity et al. (2016). Nothing is tuned.
+Rieser (2017), and wikitext-2/valid.txt and test.txt, from Merity et al. (2016). The protocol is shortened.
 """
 
 import argparse
-import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -16,96 +17,108 @@ import numpy as np
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from avalanche_subspace import CurvaturePath
 from avalanche_subspace.experiments.run.provenance import provenance
-from avalanche_subspace.huggingface import own_text
+from benchmarks.studies.fine_tuning import Study
 
-MODEL, LENGTH, STEPS, RATE, MEASURED_TEXTS = "distilbert/distilgpt2", 128, 60, 1e-4, 12
-POSITIONS = {"path": (0.5, 0.9, 0.97, 0.99, 0.997), "line": (0.3, 0.5, 0.7, 0.85)}
-
-
-def batches(tokenizer: Any, text: str, count: int, size: int) -> list[dict[str, Tensor]]:
-    """Random pieces of the text."""
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"]).unfold(0, LENGTH, LENGTH)
-    return [
-        {"input_ids": rows, "labels": rows}
-        for rows in tokens[torch.randperm(len(tokens))[:count]].split(size)
-    ]
-
-
-def restaurants(file: Path) -> str:
-    table = pd.read_csv(file).sample(frac=1, random_state=0)
-    return "\n".join(table["mr"] + " = " + table["ref"])
+TUNING_SEED, TRIALS, WANTED_GAIN = 10, 4, 0.9
+# Each method has one setting, which is a learning rate or the odds of a position. Its search starts here.
+FIRST_TRIALS = {
+    "path": 30.0,
+    "line": 2.0,
+    "lower rate": 6e-5,
+    "protection": 3e-4,
+    "LoRA": 2e-3,
+    "OSF": 5e-5,
+    "replay": 8e-5,
+}
+CURVES = {"path": (0.3, 3, 300), "line": (0.3, 1, 5)}
+OTHER_RANKS = {"path, rank 32": 32, "path, whole factors": None}
 
 
-def study(folder: Path, seed: int) -> dict[str, list[list[float]]]:
-    """For each route, the position, the old loss and the new loss of each point."""
-    torch.manual_seed(seed)
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    start = AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
-    texts = (
-        (folder / "wikitext-2/test.txt").read_text(encoding="utf-8"),
-        restaurants(folder / "e2e/testset_w_refs.csv"),
-    )
-    held_out = [batches(tokenizer, text, MEASURED_TEXTS, 4) for text in texts]
-    model = copy.deepcopy(start).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
-    for batch in batches(tokenizer, restaurants(folder / "e2e/devset.csv"), 2 * STEPS, 2):
-        model(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    path = CurvaturePath(start, model, own_text(start, tokenizer, samples=32, seed=seed))
-    ends = path.at(0), path.at(1)
-
-    @torch.no_grad()
-    def point(position: float, weights: dict[str, Tensor]) -> list[float]:
-        model.eval().load_state_dict(weights)
-        return [
-            position,
-            *(np.mean([model(**batch).loss.item() for batch in each]).item() for each in held_out),
-        ]
-
-    first, last = point(0, ends[0]), point(1, ends[1])
-    routes = {
-        "path": path.at,
-        "line": lambda at: {name: w.lerp(ends[1][name], at) for name, w in ends[0].items()},
-    }
-    return {
-        name: [first, *(point(at, route(at)) for at in POSITIONS[name]), last]
-        for name, route in routes.items()
-    }
+def tune(folder: Path) -> dict[str, Any]:
+    """Bisect for the wanted gain, and take the trial that reaches it and forgets least."""
+    study, results = Study(folder, TUNING_SEED, "validation"), {}
+    for method, setting in FIRST_TRIALS.items():
+        trials = []
+        for halving in range(TRIALS):
+            trials.append(study.trial(method, setting))
+            setting *= (10 if method == "path" else 2.5) ** (
+                (-1 if trials[-1]["gain"] >= WANTED_GAIN else 1) / 2**halving
+            )
+        best = max(trials, key=lambda trial: (min(trial["gain"], WANTED_GAIN), -trial["forgetting"]))
+        results[method] = {"chosen": best["setting"], "trials": trials}
+    return results
 
 
-def figure(results: dict[str, list[list[float]]]) -> Figure:
-    drawn = Figure(figsize=(6, 4), layout="constrained")
+def test(folder: Path, seed: int, tuned: dict[str, Any]) -> dict[str, Any]:
+    study = Study(folder, seed, "test")
+    chosen = {method: study.trial(method, found["chosen"]) for method, found in tuned.items()}
+    curves = {method: [study.trial(method, odds) for odds in each] for method, each in CURVES.items()}
+    if seed == 0:
+        for name, rank in OTHER_RANKS.items():
+            study.use_rank(rank)
+            curves[name] = [study.trial("path", odds) for odds in (*CURVES["path"], tuned["path"]["chosen"])]
+    return {"ends": study.ends, "chosen": chosen, "curves": curves}
+
+
+def table(seeds: list[dict[str, Any]]) -> pd.DataFrame:
+    rows = [{"method": method, **trial} for seed in seeds for method, trial in seed["chosen"].items()]
+    return pd.DataFrame(rows).groupby(["method", "setting"], sort=False).agg(["mean", "std"])
+
+
+def figure(seeds: list[dict[str, Any]]) -> Figure:
+    """The curves are means over the seeds, and each marker is one seed."""
+    drawn = Figure(figsize=(7, 4.2), layout="constrained")
     axes = drawn.subplots()
-    for points, label in zip(results.values(), ("curvature path", "straight line"), strict=True):
-        axes.plot(*np.array(points).T[1:], "o-", label=label)
-    axes.set(
-        xlabel="old loss (WikiText-2)",
-        ylabel="new loss (E2E)",
-        title="From pretrained to fine-tuned distilgpt2",
+    ends = np.mean([seed["ends"] for seed in seeds], axis=0)
+    for index, (method, marker) in enumerate(zip(FIRST_TRIALS, "osv^D<P", strict=True)):
+        points = np.array([[seed["chosen"][method][key] for key in ("old", "new")] for seed in seeds])
+        axes.scatter(*points.T, marker=marker, color=f"C{index}", label=method, alpha=0.8, zorder=3)
+        if method in CURVES:
+            trials = pd.DataFrame([t for s in seeds for t in (*s["curves"][method], s["chosen"][method])])
+            means = trials.groupby("setting")[["old", "new"]].mean().to_numpy()
+            axes.plot(*np.vstack([ends[0], means, ends[1]]).T, color=f"C{index}")
+    for name, point, side in zip(("pretrained", "fine-tuned"), ends, ("left", "right"), strict=True):
+        axes.plot(*point, "k*")
+        axes.annotate(name, point, xytext=(0, 6), textcoords="offset points", ha=side)
+    axes.axhline(
+        ends[0, 1] + WANTED_GAIN * (ends[1, 1] - ends[0, 1]), color="grey", ls=":", label="90 % of the gain"
     )
+    axes.set(xlabel="old loss (WikiText-2)", ylabel="new loss (E2E)", title="Fine-tuning distilgpt2")
     axes.legend(frameon=False)
     return drawn
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("stage", choices=["tune", "test", "report"])
+    parser.add_argument("folder", type=Path, nargs="?", default=Path("text"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--output", type=Path, default=Path("reports/benchmarks"))
+    parser.add_argument("--output", type=Path, default=Path("reports/language"))
     arguments = parser.parse_args()
+    output: Path = arguments.output
+    output.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    arguments.output.mkdir(parents=True, exist_ok=True)
-    results, file = (
-        study(arguments.folder, arguments.seed),
-        arguments.output / f"language_seed_{arguments.seed}",
-    )
-    file.with_suffix(".json").write_text(
-        json.dumps(provenance(torch.device("cpu")) | {"results": results}, indent=1) + "\n"
-    )
-    figure(results).savefig(file.with_suffix(".png"), dpi=110)
+
+    def read(file: Path) -> Any:
+        return json.loads(file.read_text())["results"]
+
+    if arguments.stage == "report":
+        seeds = [read(file) for file in sorted(output.glob("seed-*.json"))]
+        print(table(seeds).round(4).to_string())
+        figure(seeds).savefig(output / "tradeoff.png", dpi=110)
+        return
+    origin = provenance(torch.device("cpu"))
+    if arguments.stage == "tune":
+        name, results = "tuning", tune(arguments.folder)
+    else:
+        name, results = (
+            f"seed-{arguments.seed}",
+            test(arguments.folder, arguments.seed, read(output / "tuning.json")),
+        )
+    (output / f"{name}.json").write_text(json.dumps(origin | {"results": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
