@@ -17,7 +17,7 @@ nav:
   - index.md
   - Methods: [protection.md, path.md, eopc.md, subspace.md, tracker.md, strategies.md]
   - Guides: [loops.md, pretrained.md, support.md]
-  - Comparisons: [configs.md, data.md, running.md, formats.md]
+  - Comparisons: [configs.md, data.md, running.md, processes.md, formats.md]
   - results.md
   - api.md
   - changelog.md

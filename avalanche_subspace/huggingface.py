@@ -103,7 +103,7 @@ def own_text(
     texts = []
     with frozen(model), private_randomness(seed):
         for starts in torch.full((samples, 1), first, device=model.device).split(_WRITTEN_AT_ONCE):
-            tokens, cache = [starts], {}
+            tokens, cache = [starts], dict[str, Any]()
             for _ in with_progress(range(length - 1), "Writing"):
                 output = model(input_ids=tokens[-1], use_cache=True, **cache)
                 tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1))

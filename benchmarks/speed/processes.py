@@ -32,12 +32,12 @@ ROUNDS = 3
 
 
 def resnet(team: Team) -> dict[str, dict[str, float]]:
-    """Medians over rounds in which one process and both take turns, with batches of 128 images of 32 pixels."""
+    """Medians over rounds in which one process and both take turns. The images have 32 pixels."""
     x, y = torch.randn(1024, 3, 32, 32), torch.arange(1024) % 10
     data: Any = TensorDataset(x, y)
     data.targets = y.tolist()
     [experience] = nc_benchmark(data, data, 1, task_labels=False, seed=0).train_stream
-    model = resnet32(10).to(memory_format=torch.channels_last)
+    model = resnet32(num_classes=10).to(memory_format=torch.channels_last)
     sgd, quiet = torch.optim.SGD(model.parameters(), lr=0.01), EvaluationPlugin(loggers=[BaseLogger()])
     strategy = Naive(model=model, optimizer=sgd, train_mb_size=128, evaluator=quiet)
 
