@@ -43,8 +43,15 @@ def sweep_under_torchrun(
     with joined_processes() as team, ExitStack() as stack:
         plan: Any = None
         if team.rank == 0:
-            plan = stack.enter_context(_planned(path, output, overrides, methods, 1, here, None, split=True))
-        runs, options, _ = team.copied(plan)
+            try:
+                plan = stack.enter_context(
+                    _planned(path, output, overrides, methods, 1, here, None, split=True)
+                )
+            except UsageError as error:
+                plan = error
+        if isinstance(plan := team.copied(plan), UsageError):
+            raise plan
+        runs, options, _ = plan
         for run in runs:
             take_part(team, run, replace(options, processes=here))
     return team.rank == 0
