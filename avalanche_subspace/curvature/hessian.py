@@ -9,6 +9,7 @@ from hessian_eigenthings import CurvatureOperator
 from torch import Tensor
 
 from avalanche_subspace._isolation import full_precision
+from avalanche_subspace._progress import with_progress
 from avalanche_subspace.curvature import memory
 from avalanche_subspace.curvature.normalisation import kind_of_loss, shares_in_mean
 from avalanche_subspace.curvature.objective import Samples
@@ -84,7 +85,7 @@ class Hessian(CurvatureOperator):
         products = torch.zeros_like(vectors)
         team = current_team()
         with full_precision(self.device):
-            for index, share in team.share_of(list(enumerate(self._shares))):
+            for index, share in with_progress(team.share_of(list(enumerate(self._shares))), "Hessian"):
                 if share == 0:
                     continue
                 gradients = self._gradients(index, share)

@@ -1,11 +1,13 @@
 """A block Krylov eigensolver that can start from vectors found earlier."""
 
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
 
 from avalanche_subspace._flat import cast_like, in_double
+from avalanche_subspace._progress import with_progress
 from avalanche_subspace.curvature.hessian import Hessian
 from avalanche_subspace.curvature.subspace import Subspace
 
@@ -102,7 +104,7 @@ def _search(
     lowest = 0.0
     narrow = len(candidates) <= COLD_BLOCK
     width = max(COLD_BLOCK, len(candidates) // 4)
-    while True:
+    for _ in with_progress(count(), "Eigenvectors"):
         block = new_directions(candidates, basis[:used])[: limit - used]
         while not len(block):
             block = new_directions(_noise(1, hessian.size, hessian, generator), basis[:used])
@@ -139,6 +141,7 @@ def _search(
             basis[:kept] = rotation[:kept] @ basis[:used]
             images[:kept] = rotation[:kept] @ images[:used]
             reduced[:kept, :kept], used = values[:kept].diag(), kept
+    raise AssertionError("The count has no end")
 
 
 def vectors_held(k: int) -> int:

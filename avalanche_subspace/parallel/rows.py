@@ -116,11 +116,10 @@ class Averaging:
         """Gives the loss to call ``backward`` on."""
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if list(map(id, trainable)) != list(map(id, self._parameters)):  # A head has grown, for example.
-            self._wrapper, self._parameters = None, [*trainable]
+            self._wrapper, self._parameters = None, trainable
             self._wrapper = DistributedDataParallel(
                 _PassesLoss(model),
                 process_group=self._team.group,
-                broadcast_buffers=False,
                 init_sync=False,
                 find_unused_parameters=True,
             )
@@ -132,7 +131,11 @@ class Averaging:
 class _PassesLoss(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        # It knows a sparse gradient by its layer. It is shown no buffers, which it would overwrite.
+        self.sparse = nn.ModuleList(
+            layer for layer in model.modules() if getattr(layer, "sparse", False) is True
+        )
+        self.weights = nn.ParameterList(model.parameters())
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss

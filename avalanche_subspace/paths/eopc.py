@@ -67,7 +67,7 @@ def connect(
         if not rows:
             warnings.warn(_NO_NEW_ROWS, stacklevel=2)
     try:
-        selection = Selection(ends, rows, settings, memory.probes(before["old"]))
+        selection = Selection(ends, rows, settings, memory.probes(before["old"]), progress)
         chosen = selection.choose_start()
         if settings.family == "curvature":
             path = path_on_memory(model, ends, memory.fixed())

@@ -1,12 +1,13 @@
 """Choose how the new head starts and where on the path to stop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torch import Tensor
 
 from avalanche_subspace._isolation import restored_randomness
+from avalanche_subspace._progress import with_progress
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.ends import Ends
@@ -42,8 +43,14 @@ class Selection:
     """Settles what ``settings`` leaves at ``"auto"``. Only new classes use the ``rows``."""
 
     def __init__(
-        self, ends: Ends, rows: Mapping[str, Tensor], settings: PathSettings, probes: Probes
+        self,
+        ends: Ends,
+        rows: Mapping[str, Tensor],
+        settings: PathSettings,
+        probes: Probes,
+        progress: bool = False,
     ) -> None:
+        self._progress = progress
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
         self.memorised = False
@@ -69,7 +76,7 @@ class Selection:
         for head in heads:
             self._start_head(head)
             starts[head], line = ends.start, fitting.straight_line(ends)
-            for at in candidates:
+            for at in self._shown(candidates):
                 ends.load(line.point(at), at)
                 merits[head, at] = self._probes.scores().mean().item() if compared else 0.0
         head, at = max(merits, key=merits.__getitem__)
@@ -94,19 +101,22 @@ class Selection:
     def _best_scoring(self, load: Callable[[float], None]) -> float | None:
         self._ends.load_end()
         at_end, gains = self._probes.scores(), []
-        for at in PLACES:
+        for at in self._shown(PLACES):
             load(at)
             gains.append(self._probes.scores() - at_end)
         return clear_winner(PLACES, gains)
 
     def _earliest_affordable(self, load: Callable[[float], None]) -> float | None:
         """The old classes get no credit for more than they scored at the start."""
-        for at in EARLY_PLACES:
+        for at in self._shown(EARLY_PLACES):
             load(at)
             old, new = self._probes.shares()
             if max(self._old_at_start - old, 0) + self._new_at_end - new <= EARLY_ALLOWANCE:
                 return at
         return None
+
+    def _shown(self, places: Iterable[Option]) -> Iterable[Option]:
+        return with_progress(places, "EOPC probes", self._progress)
 
     def _start_head(self, rule: HeadStart) -> None:
         self._ends.start = {

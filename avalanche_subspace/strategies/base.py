@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from avalanche_subspace._checks import check_choice, check_counts
 from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
+from avalanche_subspace._progress import with_progress
 from avalanche_subspace.curvature.kernels import fast_dtype
 from avalanche_subspace.host.faults import request_final_evaluation
 from avalanche_subspace.host.strategy import position, publish
@@ -290,7 +291,7 @@ class ExemplarStrategy(ResumableStrategy):
         """Those of every sample, and the labels."""
         features, labels = [], []
         with frozen(self.model), private_randomness(derived_seed("features", self.clock.train_exp_counter)):
-            for x, y, *_ in self._batches(dataset):
+            for x, y, *_ in with_progress(self._batches(dataset), "Features"):
                 x = x.flip(-1) if mirrored else x
                 features.append(by_rows(lambda rows: self.model(rows, details=True).features, x))
                 labels.append(y)
