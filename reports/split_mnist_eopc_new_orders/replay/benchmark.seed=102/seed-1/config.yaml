@@ -1,0 +1,74 @@
+benchmark:
+  type: SplitMNIST
+  return_task_id: false
+  seed: 102
+  fixed_class_order: null
+  shuffle: true
+  class_ids_from_zero_in_each_exp: false
+  class_ids_from_zero_from_first_exp: false
+  dataset_root: null
+  n_experiences: 5
+clip_gradient_norm: null
+accumulate: 1
+early_stopping: null
+model:
+  type: MLP
+  input_size: 784
+  width: 100
+  depth: 2
+  classes: 10
+  bias: true
+optimizer:
+  type: SGD
+  lr: 0.1
+  momentum: 0
+  dampening: 0
+  weight_decay: 0
+  nesterov: false
+  maximize: false
+  foreach: null
+  differentiable: false
+  fused: null
+scheduler: {}
+criterion:
+  type: CrossEntropyLoss
+  weight: null
+  size_average: null
+  ignore_index: -100
+  reduce: null
+  reduction: mean
+  label_smoothing: 0.0
+training:
+  train_mb_size: 128
+  train_epochs: 1
+  eval_mb_size: 256
+  eval_every: -1
+metrics:
+- type: accuracy_metrics
+  minibatch: false
+  epoch: true
+  epoch_running: false
+  experience: false
+  stream: true
+  trained_experience: false
+- type: loss_metrics
+  minibatch: false
+  epoch: true
+  epoch_running: false
+  experience: false
+  stream: true
+validation: 0.0
+device: auto
+threads: 1
+bfloat16: false
+compile: false
+loggers: []
+forward_transfer: false
+methods:
+  replay:
+    strategy:
+      type: Replay
+      mem_size: 200
+    plugins: []
+seeds:
+- 1
