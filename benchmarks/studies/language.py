@@ -86,6 +86,7 @@ def figure(seeds: list[dict[str, Any]]) -> Figure:
         ends[0, 1] + WANTED_GAIN * (ends[1, 1] - ends[0, 1]), color="grey", ls=":", label="90 % of the gain"
     )
     axes.set(xlabel="old loss (WikiText-2)", ylabel="new loss (E2E)", title="Fine-tuning distilgpt2")
+    axes.margins(y=0.1)
     axes.legend(frameon=False)
     return drawn
 
