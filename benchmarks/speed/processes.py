@@ -3,6 +3,7 @@
 torchrun --standalone --nproc-per-node 2 -m benchmarks.speed.processes resnet [--output DIR]
 """
 
+import sys
 from collections.abc import Callable
 from statistics import median
 from typing import Any
@@ -28,12 +29,12 @@ from avalanche_subspace.host.splitting import split
 from avalanche_subspace.parallel.team import Team, working_in
 from benchmarks.common import run_studies, seconds
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def resnet(team: Team) -> dict[str, dict[str, float]]:
     """Medians over rounds in which one process and both take turns. The images have 32 pixels."""
-    x, y = torch.randn(1024, 3, 32, 32), torch.arange(1024) % 10
+    x, y = torch.randn(512, 3, 32, 32), torch.arange(512) % 10
     data: Any = TensorDataset(x, y)
     data.targets = y.tolist()
     [experience] = nc_benchmark(data, data, 1, task_labels=False, seed=0).train_stream
@@ -46,14 +47,14 @@ def resnet(team: Team) -> dict[str, dict[str, float]]:
             strategy.train(experience)
 
     def factors() -> None:
-        Protection(model, samples=1024).remember(list(x.split(64)))
+        Protection(model, samples=512).remember(list(x.split(64)))
 
     def products() -> None:
         model.eval()
         hessian = Hessian(
             lambda b: F.cross_entropy(model(b[0]), b[1]),
             model.parameters(),
-            [x[:256], y[:256]],
+            [x[:128], y[:128]],
             chunk_size=32,
         )
         hessian.multiply(torch.ones(2, hessian.size))
@@ -67,6 +68,7 @@ def resnet(team: Team) -> dict[str, dict[str, float]]:
             with working_in(team):
                 pairs.append((one, seconds(work)))
         one, two = map(median, zip(*pairs, strict=True))
+        print(work.__name__, pairs, file=sys.stderr, flush=True)
         return {"one": one, "two": two, "ratio": median(first / second for first, second in pairs)}
 
     return {work.__name__: compared(work) for work in (training, factors, products)}
