@@ -4,6 +4,7 @@ Every process runs the whole strategy from the same seed, so loaders, memories, 
 what they would see in one. Only ``forward`` and ``backward`` are shared out.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -97,8 +98,13 @@ class _Agreement(SupervisedPlugin):
     def after_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
         model = strategy.model
         own = widened(flatten(model.parameters()))
+        kinds = defaultdict(list)
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.copy_(self._team.copied_tensor(tensor.to(strategy.device)))
+            kinds[tensor.dtype, tensor.device].append(tensor)
+        for tensors in kinds.values():
+            first = self._team.copied_tensor(torch.cat([t.reshape(-1) for t in tensors]).to(strategy.device))
+            for tensor, values in zip(tensors, first.split([t.numel() for t in tensors]), strict=True):
+                tensor.copy_(values.view(tensor.shape))
         differ = torch.dist(own, widened(flatten(model.parameters()))) > _ROUNDING * own.norm()
         if differ or len(set(self._team.gathered(torch.get_rng_state().numpy().tobytes()))) > 1:
             raise RuntimeError(

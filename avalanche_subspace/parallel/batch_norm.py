@@ -73,7 +73,8 @@ class _Normalised(torch.autograd.Function):
             by_y, x, gain, mean, variance, None, None, False, context.eps, [True] * 3
         )
         # That is with the statistics fixed. What passes through them is a·x + b for each channel.
-        along, level = context.team.total(torch.stack([by_weight, by_bias])) * gain * scale / count
+        sums = context.team.stacked(torch.stack([by_weight, by_bias])).sum(dim=0)  # Quicker than all_reduce.
+        along, level = sums * gain * scale / count
         a, b = (each.view(-1, *[1] * (x.ndim - 2)) for each in (-along * scale, along * scale * mean - level))
         found = (by_x.addcmul_(x, a).add_(b), by_weight, by_bias)
         return *(

@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 -m benchmarks.speed.processes resnet [-
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +23,8 @@ from torch.utils.data import TensorDataset
 from avalanche_subspace import Protection
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.curvature import Hessian
+from avalanche_subspace.curvature.objective import Samples
+from avalanche_subspace.curvature.second_order import SecondOrderLoss
 from avalanche_subspace.experiments.launch.processes import joined_processes
 from avalanche_subspace.host.batches import whole_batch_loading
 from avalanche_subspace.host.faults import without_distributed_mode
@@ -35,8 +38,8 @@ ROUNDS = 2
 def resnet(team: Team) -> dict[str, dict[str, float]]:
     """Medians over rounds in which one process and both take turns. The images have 32 pixels."""
     x, y = torch.randn(512, 3, 32, 32), torch.arange(512) % 10
-    data: Any = TensorDataset(x, y)
-    data.targets = y.tolist()
+    data: Any = TensorDataset(x.repeat(3, 1, 1, 1), y.repeat(3))
+    data.targets = y.tolist() * 3
     [experience] = nc_benchmark(data, data, 1, task_labels=False, seed=0).train_stream
     model = resnet32(num_classes=10).to(memory_format=torch.channels_last)
     sgd, quiet = torch.optim.SGD(model.parameters(), lr=0.01), EvaluationPlugin(loggers=[BaseLogger()])
@@ -49,14 +52,15 @@ def resnet(team: Team) -> dict[str, dict[str, float]]:
     def factors() -> None:
         Protection(model, samples=512).remember(list(x.split(64)))
 
+    # As in a run, where our second derivatives are checked once for each experience.
+    loss = SecondOrderLoss(lambda batch: F.cross_entropy(model(batch[0]), batch[1]), model.parameters(), True)
+    model.eval()
+    loss.check([x[:8], y[:8]])
+
     def products() -> None:
         model.eval()
-        hessian = Hessian(
-            lambda b: F.cross_entropy(model(b[0]), b[1]),
-            model.parameters(),
-            [x[:128], y[:128]],
-            chunk_size=32,
-        )
+        samples = replace(Samples.of([x[:128], y[:128]]), weights=torch.ones(128))
+        hessian = Hessian(loss, (), samples, chunk_size=32)
         hessian.multiply(torch.ones(2, hessian.size))
 
     def compared(work: Callable[[], None]) -> dict[str, float]:
