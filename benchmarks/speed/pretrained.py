@@ -22,6 +22,8 @@ from torch.utils.data import TensorDataset
 from transformers import AutoModelForCausalLM
 
 from avalanche_subspace import EOPCPlugin, Protection
+from avalanche_subspace.host.exemplars import Exemplars, classes_of
+from avalanche_subspace.host.strategy import measuring
 from benchmarks.common import measured, run_studies, seconds
 
 
@@ -39,7 +41,7 @@ def costs(
     step()
     # With fixed statistics a step would be cheaper than the plain one, and hide some of the filter's cost.
     protection = Protection(model, freeze_statistics=False)
-    _, measuring, peak = measured(lambda: protection.remember(batches))
+    _, gathering, peak = measured(lambda: protection.remember(batches))
     pairs = []
     for _ in range(rounds):
         with protection.attach(optimizer):
@@ -51,8 +53,8 @@ def costs(
         "plain_step_seconds": plain,
         "protected_step_in_plain_steps": median(second / first for first, second in pairs),
         "batches": len(batches),
-        "measuring_seconds": measuring,
-        "measuring_in_plain_passes": measuring / (plain * len(batches)),
+        "measuring_seconds": gathering,
+        "measuring_in_plain_passes": gathering / (plain * len(batches)),
         "peak_megabytes": peak,
         "kept_megabytes": sum(tensor.nbytes for tensor in kept) / 1e6,
         "weights_megabytes": sum(parameter.nbytes for parameter in model.parameters()) / 1e6,
@@ -93,12 +95,15 @@ def gpt2() -> dict[str, float]:
 
 
 def eopc() -> dict[str, float]:
-    """The second of two experiences on ResNet-18, with 64 images of 64 pixels in the memory."""
+    """The second of two experiences on ResNet-18, with 64 images of 64 pixels in the memory.
+
+    A fixed stop and head need no probes. Choosing them takes up to 24 passes, of which one is timed.
+    """
     data: Any = TensorDataset(torch.randn(128, 3, 64, 64), torch.arange(128) % 4)
     data.targets = data.tensors[1].tolist()
     first, second = nc_benchmark(data, data, 2, task_labels=False, seed=0).train_stream
-    results = {}
-    for name, plugins in (("replay", []), ("with_eopc", [EOPCPlugin(progress=False)])):
+    results, fixed = {}, EOPCPlugin(switch_point=0.75, head_start="trained", progress=False)
+    for name, plugins in (("replay", []), ("with_fixed_stop", [fixed])):
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=4)
         options = {"criterion": nn.CrossEntropyLoss(), "evaluator": EvaluationPlugin(loggers=[BaseLogger()])}
         strategy = Replay(
@@ -111,7 +116,12 @@ def eopc() -> dict[str, float]:
         )
         strategy.train(first)
         results[name] = seconds(lambda strategy=strategy: strategy.train(second))
-    return results
+    strategy.experience = second
+    with measuring(model):
+        exemplars = Exemplars(
+            strategy, set(classes_of(first.dataset, False)), classes_of(second.dataset, False), 32
+        )
+        return results | {"one_pass_over_the_probes": seconds(exemplars.probe_scores)}
 
 
 if __name__ == "__main__":
