@@ -1,5 +1,5 @@
 description: The protection and the curvature path on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
-cost: about 22 core-minutes a seed; downloads MNIST
+cost: about 25 core-minutes a seed; downloads MNIST
 notes: |
   Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks. GPM, EWC and the path had eight,
   six and three more trials on all ten, in `ten_task_search`. The settings of `both` are the better of two informal trials on

@@ -1,5 +1,5 @@
 description: The protection and the curvature path on Split CIFAR-100 with task heads, beside GPM, EWC and plain SGD.
-cost: about 15 core-minutes a seed; downloads CIFAR-100
+cost: about 20 core-minutes a seed; downloads CIFAR-100
 notes: |
   The stream, network and epochs are those of `split_cifar100`, with momentum added. Each method has its best settings from
   `split_cifar100_protection_tuning`.

@@ -1,5 +1,5 @@
 description: Replay on Split CIFAR-10 with EOPC's Fourier path, the line and the curvature path, on three class orders that played no part in its design.
-cost: about 25 core-minutes; downloads CIFAR-10
+cost: about 35 core-minutes; downloads CIFAR-10
 notes: |
   The settings are those of `split_cifar10_eopc`, and were fixed before these orders were first run.
 

@@ -1,5 +1,5 @@
 description: A pretrained MiniLM on 44 of Banking77's intents, in four tasks, frozen, fine-tuned, protected and stepped back along the path.
-cost: about 25 core-minutes with bfloat16 hardware; downloads the model; needs the extra [huggingface] and the two CSV files
+cost: about 45 core-minutes with bfloat16 hardware; downloads the model; needs the extra [huggingface] and the two CSV files
 notes: |
   This is `banking77_pretrained` shortened to a smaller encoder, four tasks, one epoch and one seed. Every method tries two
   learning rates, and the validation data chooses between them. Banking77 is by Casanueva et al. (2020), under CC BY 4.0.
