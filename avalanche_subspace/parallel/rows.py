@@ -109,7 +109,7 @@ class Averaging:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._wrapper: Any = None
-        self._parameters: list[Tensor] = []
+        self._parameters: Sequence[Tensor] = []
 
     @contextmanager
     def __call__(self, model: nn.Module, loss: Tensor) -> Iterator[Tensor]:
