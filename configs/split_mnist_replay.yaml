@@ -1,5 +1,5 @@
 description: Avalanche's usual replay baselines on class-incremental Split MNIST, each with 200 stored samples.
-cost: about 6 core-minutes a seed; downloads MNIST; gem needs the extra [gem]
+cost: about 2 core-minutes a seed; downloads MNIST; gem needs the extra [gem]
 notes: |
   This is a starting point. The methods share one learning rate and otherwise have Avalanche's defaults, so none is tuned.
 
