@@ -47,7 +47,7 @@ def run_here(folder, **changes):
     [only] = check_names(expand(load_config(write_config(folder, **changes))))
     output = OutputFolder(folder / "out")
     output.run(only.folder).path.mkdir(parents=True, exist_ok=True)
-    execute(only, Options(output))
+    execute(only, Options(output, changes.get("share_first_experience", False)))
     return output.run(only.folder)
 
 

@@ -16,7 +16,7 @@ from avalanche_subspace.experiments.run.evaluation import evaluate
 from avalanche_subspace.experiments.run.streams import build_streams
 from avalanche_subspace.models import MLP
 from tests.datasets.test_images import write_folder
-from tests.experiments.helpers import OURS, REPLAY, USER, curves, outcome, result, run
+from tests.experiments.helpers import OURS, REPLAY, USER, curves, outcome, result, run, run_here
 from tests.helpers import all_samples, network, random_state, split_blobs, strategy_for, weights
 
 BASELINES = {
@@ -131,6 +131,25 @@ def test_a_shared_first_experience_is_trained_once_and_changes_nothing(tmp_path)
         assert (tmp_path / f"diary-{shared}").read_text() == expected
     for name in ("replay/seed-1", "ours/seed-0", "ours/seed-1"):
         assert outcome(tmp_path / "True" / "out" / name) == outcome(tmp_path / "False" / "out" / name)
+
+
+def test_a_shared_first_experience_outlives_other_threads_and_evaluation_batches(tmp_path):
+    diary = {"type": f"{USER}.Diary", "file": str(tmp_path / "diary")}
+    method = {"strategy": "Naive", "plugins": [diary]}
+    run_here(tmp_path, methods={"first": method}, share_first_experience=True)
+    changes = {"threads": None, "training": {"train_mb_size": 32, "eval_mb_size": 7}}
+    run_here(tmp_path, methods={"second": method}, share_first_experience=True, **changes)
+    assert (tmp_path / "diary").read_text() == "012" + "12"
+
+
+def test_a_run_goes_on_with_the_smaller_evaluation_batches_that_it_is_given(tmp_path):
+    methods = {"naive": {"plugins": [{"type": f"{USER}.SmallDevice", "room": 7}]}}
+    with pytest.raises(MemoryError):
+        run_here(tmp_path, methods=methods)
+    assert (tmp_path / "out/naive/seed-0/checkpoint.pt").exists()
+    assert run_here(
+        tmp_path, methods=methods, training={"train_mb_size": 32, "eval_mb_size": 7}
+    ).is_finished()
 
 
 def test_validation_samples_come_out_of_training():

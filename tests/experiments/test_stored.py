@@ -7,6 +7,11 @@ import pytest
 import torch
 
 from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.experiments.config.plan import expand
+from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.folder import OutputFolder
+from avalanche_subspace.experiments.launch.check import check_names
+from avalanche_subspace.experiments.run.sharing import donor_of, shared_folder
 from tests.experiments.helpers import outcome
 
 STORED = Path(__file__).parent / "stored_methods_1"
@@ -26,3 +31,12 @@ def test_a_checkpoint_goes_on_to_the_weights_that_its_own_release_reached(tmp_pa
     )
     # Another processor rounds differently.
     torch.testing.assert_close(reached, expected, atol=2e-4, rtol=1e-3)
+
+
+def test_a_shared_first_experience_is_found_under_the_name_that_its_release_gave_it(tmp_path):
+    stored = OutputFolder(tmp_path).first_experience("ecc1ff3c4a2b")
+    stored.path.mkdir(parents=True)
+    stored.checkpoint.touch()
+    config = load_config(Path(__file__).parents[2] / "configs" / "cifar100_podnet_full.yaml")
+    for run in check_names(expand(config)):
+        assert shared_folder(OutputFolder(tmp_path), donor_of(run), "cpu").path == stored.path

@@ -54,6 +54,18 @@ class Diary(SupervisedPlugin):
             file.write(str(strategy.clock.train_exp_counter))
 
 
+class SmallDevice(SupervisedPlugin):
+    """From the second experience on, an evaluation has room for only so many samples."""
+
+    def __init__(self, room: int):
+        super().__init__()
+        self.room = room
+
+    def before_eval_iteration(self, strategy, **kwargs):
+        if strategy.clock.train_exp_counter > 1 and len(strategy.mb_x) > self.room:
+            raise MemoryError
+
+
 class Unsaveable(SupervisedPlugin):
     def __init__(self):
         super().__init__()

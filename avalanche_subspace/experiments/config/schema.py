@@ -99,6 +99,8 @@ class Settings(_Shared):
 LATER_KEYS = {
     name: Settings.model_fields[name].default for name in (*_Steps.model_fields, "forward_transfer")
 }
+# These say where a run happens and who is told of it, not what it is.
+MACHINE_KEYS = {"device", "threads", "loggers"}
 # Arguments that change what is shown, checked or held at once, and no weight.
 IDLE_ARGUMENTS = {"progress", "verify", "verbose", "eval_mb_size"}
 # CSVLogger writes a 0 for each of these that is not measured.

@@ -9,13 +9,10 @@ from typing import Any
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.keypaths import differences, get_value, set_value
 from avalanche_subspace.experiments.config.plan import Run, point_folder
-from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, load_config
+from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, MACHINE_KEYS, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
-
-# These say where a run happens and who is told of it, not what it is.
-_MACHINE_KEYS = {"device", "threads", "loggers"}
 
 
 def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequence[Run] = ()) -> None:
@@ -49,7 +46,7 @@ def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool
     config = load_config(folder.config)
     [method] = config.methods
     old, new = config.settings(method), copy.deepcopy(run.in_force)
-    keys = set(new) - _MACHINE_KEYS if method == run.method else {"benchmark", "validation"}
+    keys = set(new) - MACHINE_KEYS if method == run.method else {"benchmark", "validation"}
     # What an earlier method names may be gone by now.
     old = new | {key: old[key] for key in keys}
     with suppress(UsageError):

@@ -198,6 +198,9 @@ class _Trainer:
         self.strategy, self.progress = checkpoint.load(
             path, self._streams, self._log, self._device, first_only=first_only
         )
+        # It may have been lowered since, after an evaluation that ran out of memory.
+        if size := (self._run.settings["training"] | self._run.settings["strategy"]).get("eval_mb_size"):
+            self.strategy.eval_mb_size = size
 
 
 class _Donor(_Trainer):

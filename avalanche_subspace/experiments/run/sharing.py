@@ -7,7 +7,7 @@ from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjec
 from avalanche_subspace.datasets import HalfFirstCIFAR100, HalfFirstImageNet
 from avalanche_subspace.experiments.config.components import build, find
 from avalanche_subspace.experiments.config.plan import Run, digest
-from avalanche_subspace.experiments.config.schema import LATER_KEYS
+from avalanche_subspace.experiments.config.schema import LATER_KEYS, MACHINE_KEYS
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.strategies import AANet
 
@@ -30,14 +30,20 @@ def shared_folder(output: OutputFolder, donor: Run, device_type: str) -> RunFold
     # Periodic evaluation would log the later experiences too.
     if half_first and (settings["training"] | settings["strategy"]).get("eval_every", -1) < 0:
         settings["benchmark"] = {key: value for key, value in settings["benchmark"].items() if key != "steps"}
-    # One from before inputs were recorded has the shorter name.
-    early = output.first_experience(digest([donor.seed, device_type, settings]))
     inputs = [donor.inputs.get("source"), donor.inputs.get("code")]
-    return (
-        early
-        if early.has_started()
-        else output.first_experience(digest([donor.seed, device_type, settings, inputs]))
+    # Earlier releases named the folder after the machine's settings too, and the first left out the inputs.
+    current, *earlier = (
+        output.first_experience(digest([donor.seed, device_type, *parts]))
+        for parts in ([_on_any_machine(settings), inputs], [settings], [settings, inputs])
     )
+    return next(filter(RunFolder.has_started, earlier), current)
+
+
+def _on_any_machine(settings: dict[str, Any]) -> dict[str, Any]:
+    result = {key: value for key, value in settings.items() if key not in MACHINE_KEYS}
+    for section in ("training", "strategy"):
+        result[section] = {key: value for key, value in result[section].items() if key != "eval_mb_size"}
+    return result
 
 
 def take_over(strategy: Any, run: Run, first_experience: Any) -> Any:
