@@ -2,9 +2,9 @@
 
 import copy
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -63,7 +63,7 @@ class Pair:
 
     @torch.no_grad()
     def accuracy(self) -> dict[str, float]:
-        """Of the live model, on the held-out training samples of the classes seen."""
+        """Of the live model, on the held-out samples of the classes seen."""
         x, y = self.held_out
         with frozen(self.strategy.model):
             hits = torch.cat([self.strategy.model(part).argmax(dim=1) for part in x.split(256)]) == y
@@ -137,7 +137,23 @@ def podnet_pairs(count: int) -> Iterator[Pair]:
     return pairs(settings("cifar100_podnet_cpu", "podnet"), count, Path("runs/pairs"))
 
 
-def compare(source: Iterator[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def interrupted_pair(method: dict[str, Any], path: Path) -> Pair:
+    """Finish, without EOPC, the experience within which a run with EOPC saved that checkpoint.
+
+    The run has trained on all its training data, so the held-out samples are the test set.
+    """
+    streams = build_streams(method["benchmark"], 0)
+    strategy, progress = checkpoint.load(path, streams, BaseLogger(), CPU)
+    plugin = next((plugin for plugin in strategy.plugins if isinstance(plugin, EOPCPlugin)), None)
+    if plugin is None or (earlier := plugin._save()["start"]) is None:
+        raise ValueError(f"{path} was not saved by a run with EOPC, within an experience after the first")
+    strategy.plugins.remove(plugin)
+    with whole_batch_loading():
+        strategy.train(streams.train[progress.experiences])
+    return Pair(strategy, earlier, replace(streams, validation=streams.test), progress.experiences)
+
+
+def compare(source: Iterable[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Each variant of EOPC on each pair, beside the strategy's own model."""
     rows: dict[str, list[dict[str, float]]] = {name: [] for name in ("no EOPC", *variants)}
     for pair in source:
