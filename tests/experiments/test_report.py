@@ -7,7 +7,7 @@ from scipy.stats import ttest_rel
 
 from avalanche_subspace.experiments.cli import main
 from avalanche_subspace.experiments.report import tables
-from avalanche_subspace.experiments.report.figures import _accuracy_figures
+from avalanche_subspace.experiments.report.figures import _accuracy_figures, _panels
 from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.metrics.formulas import summary
 
@@ -98,3 +98,9 @@ def test_the_accuracy_figure_weighs_a_large_experience_by_its_samples():
     result = summary([[0.9, 0.0], [0.8, 0.4]], [30, 10], joint=False) | {"test_sizes": [30, 10]}
     (_, _, overall), _ = _accuracy_figures([Variant("method", "", results={0: result})])
     assert list(overall.axes[0].lines[0].get_ydata()) == pytest.approx([90, 70])
+
+
+def test_the_lowest_panel_of_each_column_has_a_numbered_axis():
+    _, panels = _panels(4, 3, (2, 2), "experience", "accuracy")
+    assert [bool(panel.get_xlabel()) for panel in panels] == [False, True, True, True]
+    assert [bool(panel.get_xticklabels()) for panel in panels] == [False, True, True, True]

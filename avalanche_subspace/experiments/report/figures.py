@@ -48,7 +48,9 @@ def _panels(count: int, columns: int, size: tuple[float, float], x: str, y: str)
     panels = list(figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flat)
     for index, panel in enumerate(panels):
         panel.set_visible(index < count)
-        panel.set(xlabel=x if index + columns >= count else "", ylabel="" if index % columns else y)
+        lowest = index + columns >= count
+        panel.set(xlabel=x if lowest else "", ylabel="" if index % columns else y)
+        panel.tick_params(labelbottom=lowest)
         panel.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     return figure, panels[:count]
 
