@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -135,22 +135,6 @@ def pairs(method: dict[str, Any], count: int, folder: Path | None = None) -> Ite
 
 def podnet_pairs(count: int) -> Iterator[Pair]:
     return pairs(settings("cifar100_podnet_cpu", "podnet"), count, Path("runs/pairs"))
-
-
-def interrupted_pair(method: dict[str, Any], path: Path) -> Pair:
-    """Finish, without EOPC, the experience within which a run with EOPC saved that checkpoint.
-
-    The run has trained on all its training data, so the held-out samples are the test set.
-    """
-    streams = build_streams(method["benchmark"], 0)
-    strategy, progress = checkpoint.load(path, streams, BaseLogger(), CPU)
-    plugin = next((plugin for plugin in strategy.plugins if isinstance(plugin, EOPCPlugin)), None)
-    if plugin is None or (earlier := plugin._save()["start"]) is None:
-        raise ValueError(f"{path} was not saved by a run with EOPC, within an experience after the first")
-    strategy.plugins.remove(plugin)
-    with whole_batch_loading():
-        strategy.train(streams.train[progress.experiences])
-    return Pair(strategy, earlier, replace(streams, validation=streams.test), progress.experiences)
 
 
 def compare(source: Iterable[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""PODNet and AANet for long runs: from stored first weights, with each step's kept, on CUDA graphs.
+
+Launching ResNet-32's small kernels takes longer than running them, so on a GPU each forward and backward pass
+is recorded once and replayed. The arithmetic is the strategy's own, but plugins get no hooks within an epoch.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, lru_cache, partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace._isolation import replaced
+from avalanche_subspace.experiments.run.checkpoint import save_tensors
+from avalanche_subspace.host.batches import read_batch
+from avalanche_subspace.host.strategy import publish
+from avalanche_subspace.models.podnet import PODBlock
+from avalanche_subspace.strategies import AANet, PODNet, losses
+
+Pass = Callable[[Tensor, Tensor], Tensor]
+
+
+class GraphedPODNet(PODNet):
+    """
+    Args:
+        first_weights: a state dict that takes the place of the first experience's training.
+        keep: a folder for each experience's exemplars, and its weights before and after training and plugins.
+        fused: whether ``torch.compile`` fuses the kernels of a block before they are recorded.
+    """
+
+    def __init__(
+        self,
+        *,
+        first_weights: Path | None = None,
+        keep: Path | None = None,
+        fused: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.first_weights, self.keep, self.fused = first_weights, keep, fused
+        if first_weights:
+            self.first_epochs = 1
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        if self.first_weights and self.teacher is None:
+            self.model.load_state_dict(torch.load(self.first_weights))
+            return
+        x, y, *_ = read_batch(self.adapted_dataset, torch.randperm(len(self.adapted_dataset)), self.device)
+        x, y, total = x.to(self.device), y.to(self.device), torch.zeros((), device=self.device)
+        passes = _passes(self, self.teacher)
+        for inputs, labels in zip(x.split(self.train_mb_size), y.split(self.train_mb_size), strict=True):
+            if len(inputs) not in passes:
+                passes[len(inputs)] = self._recorded(inputs, labels) if x.is_cuda else self._pass
+            total += len(inputs) * passes[len(inputs)](inputs, labels)
+            self.optimizer_step()
+            self.clock.after_training_iteration(self)
+        loss = {"Loss_Epoch/train_phase/train_stream": total.item() / len(x)}
+        publish(self, self, loss, self.clock.train_iterations)
+
+    def _pass(self, x: Tensor, y: Tensor) -> Tensor:
+        self.model.zero_grad()
+        outputs = self._run_fast(self.model, x)
+        self.loss = self._classification(outputs.scores, self.model.columns(y))
+        if self.teacher is not None:
+            self.loss = self.loss + self._distil(outputs, x, y)
+        self.backward()
+        self.loss = self.loss.detach()
+        return self.loss
+
+    def _recorded(self, x: Tensor, y: Tensor) -> Pass:
+        x, y, graph, side = x.clone(), y.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        statistics = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with ExitStack() as stack:
+            stack.enter_context(replaced(torch.backends.cudnn, "benchmark", True))
+            if self.fused and len(x) == self.train_mb_size:
+                stack.enter_context(patch.object(torch._dynamo.config, "recompile_limit", 64))
+                for owner, name in ((PODBlock, "forward"), (losses, "pod_spatial")):
+                    stack.enter_context(replaced(owner, name, _compiled(getattr(owner, name))))
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(3):  # Kernels are chosen and memory is allocated before the recording.
+                    self._pass(x, y)
+            with torch.cuda.graph(graph, stream=side):
+                loss = self._pass(x, y)
+        for buffer, before in statistics:
+            buffer.copy_(before)
+        gradients = [(parameter, parameter.grad) for parameter in self.model.parameters()]
+
+        def replay(inputs: Tensor, labels: Tensor) -> Tensor:
+            x.copy_(inputs)
+            y.copy_(labels)
+            graph.replay()
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+            return loss
+
+        return replay
+
+    def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
+        super()._begin_experience(classes, **kwargs)
+        self._start = self._weights()
+
+    def _end_experience(self, **kwargs: Any) -> None:
+        file = f"step-{self.clock.train_exp_counter}.pt"
+        record = {"start": self._start, "trained": self._weights(), "exemplars": self._picks()}
+        super()._end_experience(**kwargs)
+        if self.keep:
+            Path(self.keep).mkdir(parents=True, exist_ok=True)
+            save_tensors(
+                Path(self.keep, file), record | {"final": self._weights(), "final_exemplars": self._picks()}
+            )
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+
+    def _picks(self) -> list[dict[int, list[int]]]:
+        return [{label: list(rows) for label, rows in picks.items()} for _, picks in self._exemplars]
+
+
+class GraphedAANet(GraphedPODNet, AANet):
+    """With the branches' shares fixed, as in the published results."""
+
+
+@lru_cache(maxsize=1)
+def _passes(strategy: PODNet, teacher: Any) -> dict[int, Pass]:
+    """Those of one experience, by batch size. They are kept here because a checkpoint cannot hold them."""
+    return {}
+
+
+_compiled = cache(partial(torch.compile, dynamic=False))
