@@ -15,10 +15,11 @@ plugins:
           load_external_modules: false
 nav:
   - index.md
-  - Methods: [protection.md, path.md, eopc.md, subspace.md, tracker.md, strategies.md]
-  - Guides: [loops.md, pretrained.md, support.md]
-  - Comparisons: [configs.md, data.md, running.md, processes.md, formats.md]
+  - forgetting.md
+  - measuring.md
+  - pretrained.md
+  - comparisons.md
   - results.md
+  - development.md
   - api.md
   - changelog.md
-  - For developers: [development.md, patches.md]

@@ -10,6 +10,10 @@ def flatten(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
 
 
+def flat_gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    return widened(flatten(torch.autograd.grad(loss, parameters, materialize_grads=True)))
+
+
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     pieces = vector.split([tensor.numel() for tensor in like])
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]

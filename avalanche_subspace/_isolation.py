@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def derived_seed(*labels: object) -> int:
     return zlib.crc32(repr((torch.initial_seed(), *labels)).encode())
 
 
-def accelerators_in_use() -> dict[str, Any]:
+def accelerators_in_use() -> dict[str, ModuleType]:
     """Their modules, such as ``torch.cuda``. Asking wakes no driver."""
     names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
     modules = {name: getattr(torch, name) for name in names if hasattr(torch, name)}
@@ -109,20 +110,3 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
         yield
     finally:
         del CheckpointFunction.apply
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """No TF32 and no surrounding autocast, whose three digits are too few for an orthonormal basis."""
-    backends: Any = torch.backends
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        if hasattr(backends.cudnn, "conv"):
-            for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-                if operation.fp32_precision not in ("ieee", "none"):
-                    stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
-        else:  # Before torch 2.9.
-            for operation in (backends.cuda.matmul, backends.cudnn):
-                stack.enter_context(replaced(operation, "allow_tf32", False))
-        yield

@@ -1,8 +1,22 @@
 """How our objects go into checkpoints."""
 
-from typing import Any
+import inspect
+from typing import Any, NotRequired, TypedDict
+
+from avalanche_subspace import _migration
 
 STATE_VERSION = 1
+# What one class saves, and only that class reads: numbers, text, tensors and containers of them.
+Saved = dict[str, Any]
+# The arguments of a class or a function, by name.
+Arguments = dict[str, Any]
+
+
+class Pickled(TypedDict):
+    version: int
+    settings: Arguments
+    data: Saved
+    extra: NotRequired[Saved]
 
 
 def check_version(owner: object, version: int) -> None:
@@ -16,34 +30,35 @@ def check_version(owner: object, version: int) -> None:
 class PlainState:
     """Pickles as a versioned dictionary of plain data, so that later releases can open it.
 
-    A subclass keeps each constructor argument in the attribute of that name, and lists those in
-    ``_SETTINGS``. Loading calls the constructor, so an argument that a later release adds gets its
-    default. A pickle names the class's module too, so that name must stay importable.
+    A subclass keeps each constructor argument in the attribute of that name. Loading calls the
+    constructor, so an argument that a later release adds gets its default.
     """
 
-    _SETTINGS: tuple[str, ...] = ()
-
-    def __getstate__(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in self._SETTINGS}
-        state = {"version": STATE_VERSION, "settings": settings, "data": self._save()}
+    def __getstate__(self) -> Pickled:
+        state: Pickled = {"version": STATE_VERSION, "settings": self._settings(), "data": self._save()}
         if type(self) is not self._own_class():
             # What a user's subclass added is not ours to describe.
-            blank = vars(self._own_class()(**settings))
+            blank = vars(self._own_class()(**state["settings"]))
             state["extra"] = {name: value for name, value in vars(self).items() if name not in blank}
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Pickled) -> None:
         check_version(self, state["version"])
-        self._own_class().__init__(self, **state["settings"])
-        self._load(state["data"])
+        own = self._own_class()
+        settings, data = _migration.pickled(own.__name__, state["settings"], state["data"])
+        own.__init__(self, **settings)
+        self._load(data)
         vars(self).update(state.get("extra", {}))
+
+    def _settings(self) -> Arguments:
+        return {name: getattr(self, name) for name in inspect.signature(self._own_class()).parameters}
 
     @classmethod
     def _own_class(cls) -> Any:
-        return next(base for base in cls.__mro__ if "_SETTINGS" in vars(base))
+        return next(base for base in cls.__mro__ if base.__module__.startswith("avalanche_subspace."))
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Saved:
         return {}
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         pass

@@ -10,7 +10,8 @@ from transformers import TrainerCallback
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._isolation import frozen, private_randomness
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.steps.attaching import Handle
 from avalanche_subspace.steps.protection import Protection
 
@@ -29,7 +30,7 @@ class ProtectionCallback(TrainerCallback):
     The curvature is measured when training first begins, and is saved in Trainer's checkpoints.
 
     Args:
-        keep: batches of what the model should keep, such as those of ``own_text``.
+        keep: batches of what the model should keep, such as those of ``own_text``, or their ``Curvature``.
         **settings: those of ``Protection``.
 
     Attributes:
@@ -42,7 +43,7 @@ class ProtectionCallback(TrainerCallback):
         True
     """
 
-    def __init__(self, keep: Iterable[Any], **settings: Any) -> None:
+    def __init__(self, keep: Iterable[Any] | Curvature, **settings: Any) -> None:
         Protection(torch.nn.Identity(), **settings)  # Refuses a wrong setting at once.
         self._keep, self._settings = keep, settings
         self.protection: Protection | None = None
@@ -51,7 +52,7 @@ class ProtectionCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.on_train_end(args, state, control)
         model, optimizer = parts["model"], parts["optimizer"]
-        is_new = self.protection is None or self.protection._weights.model is not Weights(model).model
+        is_new = self.protection is None or self.protection.weights.model is not Weights(model).model
         protection = (
             Protection(model, **self._settings) if self.protection is None or is_new else self.protection
         )
@@ -103,7 +104,7 @@ def own_text(
     texts = []
     with frozen(model), private_randomness(seed):
         for starts in torch.full((samples, 1), first, device=model.device).split(_WRITTEN_AT_ONCE):
-            tokens, cache = [starts], dict[str, Any]()
+            tokens, cache = [starts], dict[str, object]()
             for _ in with_progress(range(length - 1), "Writing"):
                 output = model(input_ids=tokens[-1], use_cache=True, **cache)
                 tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1))

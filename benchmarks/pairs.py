@@ -18,8 +18,9 @@ from torch import Tensor
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import frozen
 from avalanche_subspace.experiments.config.catalog import find_config
-from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.config.schema import Settings, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings
+from avalanche_subspace.experiments.config.yaml_files import parse_overrides
 from avalanche_subspace.experiments.run import checkpoint
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
@@ -33,8 +34,10 @@ PLACES = [step / 10 for step in range(11)]
 STOP = "EOPC/switch_point"
 
 
-def settings(config: str, method: str, *overrides: str) -> dict[str, Any]:
-    return checked_settings(load_config(find_config(config), overrides).settings(method), method)
+def settings(config: str, method: str, *overrides: str) -> Settings:
+    return checked_settings(
+        load_config(find_config(config), parse_overrides(overrides)).settings(method), method
+    )
 
 
 def samples(experiences: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -109,9 +112,9 @@ class _Start(SupervisedPlugin):
         self.weights = snapshot(strategy.model)
 
 
-def pairs(method: dict[str, Any], count: int, folder: Path | None = None) -> Iterator[Pair]:
+def pairs(method: Settings, count: int, folder: Path | None = None) -> Iterator[Pair]:
     """The first ``count`` pairs of seed 0. Those in ``folder`` are reused, and new ones are put there."""
-    streams, logger = build_streams(method["benchmark"], VALIDATION), BaseLogger()
+    streams, logger = build_streams(method.benchmark, VALIDATION), BaseLogger()
     torch.manual_seed(0)
     strategy, start = build_strategy(method, CPU, logger), _Start()
     for index, experience in enumerate(streams.train[: count + 1]):

@@ -1,4 +1,16 @@
-"""Avalanche benchmarks from scikit-learn's digits, .npz files, folders of images or labelled texts."""
+"""Avalanche benchmarks from scikit-learn's digits, .npz files, folders of images or labelled texts.
+
+These arguments mean the same wherever they appear.
+
+| Argument | Meaning |
+|---|---|
+| ``return_task_id`` | Samples come with their task's number, and each task numbers its classes from 0. |
+| ``first_experience_classes`` | A larger first experience. The other classes must divide evenly. |
+| ``fixed_class_order`` | Ids in the sorted ``class_names``. By default, ``seed`` shuffles them. |
+| ``domains`` | The domains to use, in order. By default all, by name, with day2 before day10. |
+| ``test_fraction`` | The share of each class to test on, if the data has no test set. |
+| ``normalize`` | Each channel or feature gets mean 0 and deviation 1 on the training samples. |
+"""
 
 from avalanche_subspace.datasets.arrays import DomainNpz, SplitDigits, SplitNpz
 from avalanche_subspace.datasets.half_first import HalfFirstCIFAR100, HalfFirstImageNet

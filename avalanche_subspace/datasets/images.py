@@ -62,7 +62,9 @@ def SplitImageFolder(
     """``root/<class>/…``, or ``root/train/<class>/…`` beside ``root/test`` or ``root/val``.
 
     Classes are numbered in the sorted order of their names. Every image becomes RGB. Unless a
-    transform is given, its centre square is resized to ``image_size`` and scaled to [0, 1].
+    transform is given, its centre square is resized to ``image_size`` and scaled to [0, 1]. The two
+    transforms must normalise alike. Splits called ``Training`` or ``seg_train`` are recognised too. Of an
+    animation the first frame is read, and hidden files are ignored.
 
     Args:
         verify: whether to decode every image once, to name the broken ones before training.
@@ -152,7 +154,7 @@ class _Reading:
 
     def read(
         self, folders: list[tuple[Path, Path | None]], test_fraction: float, verify: bool
-    ) -> tuple[list[tuple[ImageFiles, ImageFiles]], Description, dict[str, Any]]:
+    ) -> tuple[list[tuple[ImageFiles, ImageFiles]], Description, dict[str, Transform]]:
         """The training and test set of each pair of folders, what they hold, and the two transforms."""
         steps = self._transforms()
         names = sorted({name for train, _ in folders for name in subfolders(train)})
@@ -186,7 +188,7 @@ class _Reading:
             steps = {key: transforms.Compose([step, last]) for key, step in steps.items()}
         return splits, about, steps
 
-    def _transforms(self) -> dict[str, Any]:
+    def _transforms(self) -> dict[str, Transform]:
         check_counts(image_size=self.image_size)
         check_range(1e-9, white_level=1 if self.decoder.white_level is None else self.decoder.white_level)
         size = self.image_size

@@ -2,22 +2,24 @@
 
 import json
 import os
-import subprocess
+import pickle
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from avalanche_subspace.experiments.cli import FAILED, MISUSED
-from avalanche_subspace.experiments.config.yaml_files import dump_yaml
+from avalanche_subspace.experiments.config.catalog import find_config
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.experiments.records import Result
 from avalanche_subspace.experiments.report.results import load_variants, unfinished_runs
+from avalanche_subspace.experiments.request import Request
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,23 +59,13 @@ def compare(
         >>> list(table["method"])
         ['naive']
     """
-    with tempfile.TemporaryDirectory() as scratch:
-        if isinstance(config, Mapping):
-            text, config = _as_text(config), Path(scratch, f"{Path(output).resolve().name}.yaml")
-            config.write_text(text, encoding="utf-8")
-        words = [f"--output={output}", f"--jobs={jobs}", f"--processes={processes}", str(config)]
-        changes = dict(overrides or {}) | ({"seeds": list(seeds)} if len(seeds) else {})
-        words += [f"{key}={_as_text(value)}" for key, value in changes.items()]
-        words += ["--methods", *([methods] if isinstance(methods, str) else methods)] if methods else []
-        status, messages = _command(words)
-    if status == MISUSED:
-        raise ValueError(messages.rpartition("error: ")[2].strip())
-    if (
-        status not in (0, FAILED)
-        or (status and "FAILED" not in messages)
-        or (table := load_results(output)).empty
-    ):
-        raise RuntimeError(f"The comparison failed:\n{messages[-2000:]}")
+    changes = dict(overrides or {}) | ({"seeds": list(seeds)} if len(seeds) else {})
+    with _as_value_error():
+        source = _as_data(config) if isinstance(config, Mapping) else find_config(os.fspath(config))
+        chosen = (methods,) if isinstance(methods, str) else tuple(methods)
+        failures = _in_new_process(Request(source, Path(output), _as_data(changes), chosen, jobs, processes))
+    if (table := load_results(output)).empty:
+        raise RuntimeError("\n".join(["The comparison failed:", *failures]))
     return table
 
 
@@ -118,10 +110,10 @@ def load_model(run: str | Path) -> "nn.Module":
         return final_model.load(RunFolder(Path(run)))
 
 
-def _row(result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
-    row = {"method": result["method"], "seed": result["seed"], **result["grid"]}
+def _row(result: Result, folder: RunFolder) -> dict[str, object]:
+    row: dict[str, object] = {"method": result["method"], "seed": result["seed"], **result["grid"]}
     row |= {key: result.get(key) for key in (*_FIGURES, "final_accuracy", "forward_transfer")}
-    row |= {f"validation_{key}": result["validation"][key] for key in _FIGURES if result["validation"]}
+    row |= {f"validation_{key}": result["validation"].get(key) for key in _FIGURES if result["validation"]}
     row = {
         key: float("nan") if value is None and key not in result["grid"] else value
         for key, value in row.items()
@@ -133,25 +125,33 @@ def _row(result: dict[str, Any], folder: RunFolder) -> dict[str, Any]:
     }
 
 
-def _command(words: list[str]) -> tuple[int, str]:
-    """In a new process, because workers would otherwise import the caller's script, and run it again."""
+def _in_new_process(request: Request) -> list[str]:
+    """Workers that started from here would import the caller's script, and run it again."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"}
-    command, lines = [sys.executable, "-m", "avalanche_subspace", "run", *words], []
-    with subprocess.Popen(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8"
-    ) as process:
-        try:
-            for line in process.stdout or ():
-                print(line, end="", file=sys.stderr)
-                lines.append(line)
-        except KeyboardInterrupt:
-            process.kill()
-            raise
-    return process.returncode, "".join(lines)
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "request")).write_bytes(pickle.dumps(request))
+        code = f"from {Request.__module__} import carry_out_file; carry_out_file({str(file)!r})"
+        with Popen(
+            [sys.executable, "-c", code], env=environment, stdout=PIPE, stderr=STDOUT, encoding="utf-8"
+        ) as process:
+            try:
+                for line in process.stdout or ():
+                    print(line, end="", file=sys.stderr)  # A notebook shows only what Python prints.
+            except KeyboardInterrupt:
+                process.kill()
+                raise
+        if process.returncode:
+            raise RuntimeError(
+                f"The comparison failed with status {process.returncode}. Its output is above."
+            )
+        if isinstance(outcome := pickle.loads(file.read_bytes()), UsageError):
+            raise outcome
+    return outcome
 
 
-def _as_text(value: Any) -> str:
-    return dump_yaml(json.loads(json.dumps(value, default=_plain)))
+def _as_data(value: Any) -> Any:
+    """With only what a file could hold."""
+    return json.loads(json.dumps(value, default=_plain))
 
 
 def _plain(value: Any) -> Any:

@@ -1,15 +1,14 @@
 """The ``avalanche-subspace`` command. Heavy modules are imported only by the commands that need them."""
 
 import argparse
-import os
-import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from avalanche_subspace.experiments.config import catalog
+from avalanche_subspace.experiments.config.yaml_files import parse_overrides
 from avalanche_subspace.experiments.errors import UsageError
-from avalanche_subspace.experiments.folder import OutputFolder
+from avalanche_subspace.experiments.request import Request, carry_out
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
@@ -30,9 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(catalog.listing())
             return 0
         if arguments.command == "report":
-            _report(arguments.folder, arguments.baseline)
+            from avalanche_subspace.experiments.report.writing import show_report
+
+            show_report(arguments.folder, arguments.baseline)
             return 0
-        return _run(arguments, overrides)
+        return FAILED if carry_out(_request(arguments, overrides)) else 0
     except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return MISUSED if isinstance(error, UsageError) else FAILED
@@ -41,45 +42,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
-def _run(arguments: argparse.Namespace, overrides: list[str]) -> int:
-    from avalanche_subspace.experiments.launch.sweep import sweep, sweep_under_torchrun
-
-    for flag, count in (("--jobs", arguments.jobs), ("--processes", arguments.processes)):
-        if count < 1:
-            raise UsageError(f"{flag} must be at least 1, not {count}")
-    if arguments.seeds:
-        overrides.append(f"seeds=[{', '.join(arguments.seeds)}]")
-    config, output = catalog.find_config(arguments.config), OutputFolder(arguments.output)
-    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ["WORLD_SIZE"]) > 1:
-        if arguments.jobs > 1 or arguments.processes > 1 or arguments.slurm:
-            raise UsageError(
-                "torchrun has started the processes, so leave out --jobs, --processes and --slurm"
-            )
-        if sweep_under_torchrun(config, output, overrides=overrides, methods=arguments.methods):
-            _report(arguments.output, None)
-        return 0
-    failures = sweep(
-        config,
-        output,
-        overrides=overrides,
-        methods=arguments.methods,
-        jobs=arguments.jobs,
-        processes=arguments.processes,
-        cluster="slurm" if arguments.slurm else None,
+def _request(arguments: argparse.Namespace, overrides: list[str]) -> Request:
+    seeds = [f"seeds=[{', '.join(arguments.seeds)}]"] if arguments.seeds else []
+    return Request(
+        catalog.find_config(arguments.config),
+        arguments.output,
+        parse_overrides([*overrides, *seeds]),
+        tuple(arguments.methods),
+        arguments.jobs,
+        arguments.processes,
+        "slurm" if arguments.slurm else None,
     )
-    _report(arguments.output, None)
-    if failures:
-        print(f"{failures} of the runs failed. The same command tries them again.", file=sys.stderr)
-    return FAILED if failures else 0
-
-
-def _report(folder: Path, baseline: str | None) -> None:
-    from avalanche_subspace.experiments.report.writing import write_report
-
-    print(f"\n{write_report(OutputFolder(folder), baseline)}\n")
-    print(f"Report: {folder / 'report.md'}")
-    print(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
-    print("        then open http://localhost:6006/?smoothing=0 and see the group Comparison")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -5,25 +5,34 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from avalanche_subspace import _migration
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.records import About, Inputs
 
 _COMPARISON, _CONFIG, _LOCK = "comparison.json", "config.yaml", ".lock"
-# A folder of format 1 has no record of what we wrote, and its files are known by these words.
-_REPORT_MARKS = {
-    "report.md": b"standard deviation over seeds",
-    "table.csv": b"method,grid,seeds",
-    "table.tex": b"Method & Seeds",
-}
-RESERVED_NAMES = {*_REPORT_MARKS, "figures", _COMPARISON}
+_TABLES = ("report.md", "table.csv", "table.tex")
+RESERVED_NAMES = {*_TABLES, "figures", _COMPARISON}
 
 
 class RunFolder:
-    """docs/formats.md describes these files."""
+    """The files of one run, in ``DIR/<method>/seed-<n>`` or ``DIR/<method>/<grid point>/seed-<n>``.
+
+    | File | Holds |
+    |---|---|
+    | ``config.yaml`` | every setting in force, as a config of this run alone |
+    | ``inputs.json`` | digests of the data and of your code, which resuming compares |
+    | ``result.json`` | the ``Result``. It is written last, and marks the run as finished |
+    | ``scalars.json`` | the ``curves`` of the losses and our tags, and the experiences' ``boundaries`` |
+    | ``weights.pt``, ``model.pt`` | the final ``state_dict``, and what else ``load_model`` needs |
+    | ``checkpoint.pt`` | the strategy after the latest experience, without the data |
+    | ``events.out.tfevents.0``, ``logs/`` | TensorBoard's events, and other loggers' files for each start |
+    | ``eopc-<experience>-….png`` | EOPC's pictures, if they were asked for |
+    | ``failure.json`` | the ``error`` and ``traceback``, if the last attempt failed |
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,6 +49,9 @@ class RunFolder:
 
     def lock(self) -> FileLock:
         return FileLock(self.path / _LOCK)
+
+    def recorded_inputs(self) -> Inputs:
+        return storage.read_json(self.inputs) if self.inputs.exists() else {}
 
     def has_started(self) -> bool:
         return self.result.exists() or self.checkpoint.exists()
@@ -85,11 +97,11 @@ class OutputFolder:
     def inner_comparisons(self) -> list[Path]:
         return sorted(path.parent for path in self.path.glob(f"*/{_COMPARISON}"))
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> About:
         """What the report says of the comparison as a whole. It is empty before the first run."""
         return storage.read_json(self.path / _COMPARISON) if (self.path / _COMPARISON).exists() else {}
 
-    def describe(self, about: dict[str, Any]) -> None:
+    def describe(self, about: About) -> None:
         storage.write_json(self.path / _COMPARISON, about)
 
     @contextmanager
@@ -106,7 +118,7 @@ class OutputFolder:
 
     def check_report_is_ours(self) -> None:
         figures = ["figures"] if (self.path / "figures").exists() and not self.about() else []
-        self._refuse_foreign([*_REPORT_MARKS, *figures * (not self.runs())])
+        self._refuse_foreign([*_TABLES, *figures * (not self.runs())])
 
     def write_report(self, files: Mapping[str, bytes]) -> None:
         """All of these files, or none if one would replace something that we did not write."""
@@ -125,7 +137,9 @@ class OutputFolder:
         return self.path / ".written.json"
 
     def _written(self) -> dict[str, list[str]]:
-        return storage.read_json(self._record)["files"] if self._record.exists() else {}
+        if self._record.exists():
+            return storage.read_json(self._record)["files"]
+        return {name: self._digests(name) for name in _migration.report_files(self.path)}
 
     def _digests(self, name: str) -> list[str]:
         return [_digest((self.path / name).read_bytes())] if (self.path / name).is_file() else []
@@ -133,21 +147,11 @@ class OutputFolder:
     def _refuse_foreign(self, names: list[str]) -> None:
         written = self._written()
         for name in names:
-            if (self.path / name).exists() and not self._is_ours(name, written):
+            if (self.path / name).exists() and set(self._digests(name)).isdisjoint(written.get(name, ())):
                 raise UsageError(
                     f"{self.path / name} is not ours, or has been edited, and would be overwritten. "
                     "Move it, or choose another --output."
                 )
-
-    def _is_ours(self, name: str, written: Mapping[str, list[str]]) -> bool:
-        if not (self.path / name).is_file():
-            return False
-        if name in written:
-            return self._digests(name)[0] in written[name]
-        if name in _REPORT_MARKS:
-            content = (self.path / name).read_bytes()
-            return _REPORT_MARKS[name] in content or not content.strip()
-        return self.report.is_file() and f"]({name})".encode() in self.report.read_bytes()
 
 
 def _digest(content: bytes) -> str:

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from avalanche_subspace import _migration
 from avalanche_subspace.experiments.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -35,18 +36,18 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def write_json(path: Path, data: dict[str, Any], indent: int | None = 1) -> None:
-    write_text(path, json.dumps({"format_version": FORMAT_VERSION} | data, indent=indent) + "\n")
+def write_json(path: Path, data: Mapping[str, object], indent: int | None = 1) -> None:
+    write_text(path, json.dumps({"format_version": FORMAT_VERSION} | dict(data), indent=indent) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     try:
-        return supported(json.loads(path.read_bytes()), path)
+        return _migration.json_file(path.name, supported(json.loads(path.read_bytes()), path))
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
 
 
-def supported(data: Any, path: Path) -> dict[str, Any]:
+def supported(data: Any, path: Path) -> Any:
     if not isinstance(data, dict) or "format_version" not in data:
         raise UsageError(f"{path} was not written by avalanche-subspace")
     if data["format_version"] > FORMAT_VERSION:

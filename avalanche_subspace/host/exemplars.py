@@ -15,8 +15,7 @@ from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.objective import Collate, collate_of, largest_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
-from avalanche_subspace.host.strategy import Strategy
-from avalanche_subspace.parallel.rows import by_rows
+from avalanche_subspace.host.strategy import Strategy, team_of
 from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
@@ -53,6 +52,7 @@ class Exemplars:
         collate: Collate | None = None,
     ) -> None:
         self._device, self._batch_size = strategy.device, batch_size
+        self._model, self._team = strategy.model, team_of(strategy)
         self._by_task = is_multi_task_module(strategy.model)
         memory = find_memory(strategy)()
         stored = classes_of(memory, self._by_task) if len(memory) else []
@@ -89,17 +89,17 @@ class Exemplars:
         self._example = self._read(torch.arange(min(len(classes), self._largest or 8, 8)))[0]
         self._forward = find_forward(strategy, [*map(self._example_of, self._tasks.unique().tolist())])
 
-    def shuffled(self) -> Iterator[MemoryBatch]:
+    def shuffled(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
         for indices in torch.randperm(len(self._is_old)).split(self._batch_size):
             indices = indices.sort().values
             batch, labels = self._read(indices)
-            forward = partial(self._among_seen_classes, batch, self._tasks[indices])
-            yield MemoryBatch(forward, labels, self._is_old[indices].to(self._device))
+            forward = partial(self._among_seen_classes, batch, self._tasks[indices], shared)
+            yield MemoryBatch(forward, labels, self._is_old[indices].to(self._device), self._team.gradient)
 
-    def fixed(self) -> Iterator[MemoryBatch]:
+    def fixed(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
         """With the same augmentation at every call. Nothing else may draw random numbers meanwhile."""
         with private_randomness(self._seed):
-            yield from self.shuffled()
+            yield from self.shuffled(shared=shared)
 
     def probes(self, old_accuracy: float) -> Probes:
         with private_randomness(self._seed):
@@ -176,8 +176,13 @@ class Exemplars:
             return self._example
         return [*self._example[:-1], torch.full_like(self._example[-1], task)]
 
-    def _among_seen_classes(self, batch: list[Any], tasks: Tensor) -> tuple[Tensor, Tensor]:
-        features, logits = by_rows(lambda *fields: self._forward(list(fields)), *batch)
+    def _among_seen_classes(
+        self, batch: list[Any], tasks: Tensor, shared: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        if shared:
+            features, logits = self._team.by_rows(self._model, lambda *row: self._forward(list(row)), *batch)
+        else:
+            features, logits = self._forward(batch)
         unseen = self._unseen[tasks].to(self._device)
         return features, logits[:, : unseen.shape[1]].masked_fill(unseen, -torch.inf)
 

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.hooks import RemovableHandle
 
-from avalanche_subspace._state import PlainState
+from avalanche_subspace._state import PlainState, Saved
 from avalanche_subspace.host.strategy import Strategy
 
 
@@ -63,16 +63,16 @@ def repair_packnet() -> None:
     PackNet.__init__ = construct_with_our_plugins
 
 
-def _restore_agem(plugin: Any, state: dict[str, Any]) -> None:
+def _restore_agem(plugin: Any, state: Saved) -> None:
     vars(plugin).update(state, buffer_dliter=iter(state["buffer_dataloader"] or []))
 
 
-def _mir_state(plugin: Any) -> dict[str, Any]:
+def _mir_state(plugin: Any) -> Saved:
     batches = plugin.replay_loader
     return vars(plugin) | {"replay_loader": batches and batches.gi_frame.f_locals["loader"]}
 
 
-def _restore_mir(plugin: Any, state: dict[str, Any]) -> None:
+def _restore_mir(plugin: Any, state: Saved) -> None:
     loader = state["replay_loader"]
     vars(plugin).update(state, replay_loader=None if loader is None else cycle(loader))
 

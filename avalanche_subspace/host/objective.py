@@ -1,6 +1,6 @@
 """The objective of an Avalanche strategy: its own forward pass and criterion, on its current experience."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.curvature.loaders import differentiable_outputs
-from avalanche_subspace.curvature.normalisation import Kind, kind_of_loss
-from avalanche_subspace.curvature.objective import Samples
-from avalanche_subspace.curvature.second_order import SecondOrderLoss
+from avalanche_subspace.batches.normalisation import Kind, kind_of_loss
+from avalanche_subspace.batches.objective import Samples
+from avalanche_subspace.batches.outputs import differentiable_outputs
+from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
 from avalanche_subspace.host.batches import is_batchable, read_batch
-from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward
-from avalanche_subspace.parallel.team import alone
+from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward, team_of
+from avalanche_subspace.parallel import Team
 
 Collate = Callable[[list[Any]], Any]
 # The samples in each of the two batches that show how a loss combines samples.
@@ -38,6 +38,7 @@ class StrategyObjective:
     """Each row is one sample of the strategy's adapted data set."""
 
     row_size = 1
+    measured: dict[Hashable, Any] | None = None
 
     def __init__(self, strategy: Strategy, collate: Collate | None = None) -> None:
         self._strategy, self._dataset = strategy, strategy.adapted_dataset
@@ -46,18 +47,22 @@ class StrategyObjective:
         self._kind: Kind | None = None
         self.population, self.batch_size = len(self._dataset), strategy.train_mb_size
 
+    @property
+    def team(self) -> Team:
+        return team_of(self._strategy)
+
     def read(self, indices: Tensor) -> Samples:
         if self._collate is default_collate and is_batchable(self._dataset):
             device = self._strategy.device
             samples = Samples.of([part.to(device) for part in read_batch(self._dataset, indices, device)])
-            return replace(samples, largest=self._largest)
+            return replace(samples, largest=self._largest, team=self.team)
         items = [self._dataset[index] for index in indices.tolist()]
 
         def batch(rows: Tensor) -> Any:
             with private_randomness(0):  # A collate function may augment, and must do so alike each time.
                 return self._collate([items[row] for row in rows.tolist()])
 
-        return Samples(len(items), batch, largest=self._largest)
+        return Samples(len(items), batch, largest=self._largest, team=self.team)
 
     def with_loss_rules(self, samples: Samples) -> Samples:
         alike = torch.ones(samples.count)
@@ -81,7 +86,7 @@ class StrategyObjective:
     def _after_forward(self, batch: Any) -> Iterator[None]:
         strategy = self._strategy
         # The fixed seed makes even a model that samples in evaluation mode one fixed function.
-        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0), alone():
+        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0):
             strategy.mb_output = run_forward(strategy)
             yield
 

@@ -22,9 +22,8 @@ from torch.nn.utils import parametrize
 from torch.utils.data import TensorDataset
 
 from avalanche_subspace._flat import widened
-from avalanche_subspace.curvature.loaders import logits_of
+from avalanche_subspace.batches.outputs import logits_of
 from avalanche_subspace.host.strategy import Strategy, borrowed
-from avalanche_subspace.parallel.team import alone
 
 # From a batch, as the strategy's loader would give it, to the features and the class scores.
 Forward = Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
@@ -109,7 +108,7 @@ def find_forward(strategy: Strategy, examples: Sequence[Sequence[Any]]) -> Forwa
 
 
 def _class_scores(strategy: Strategy, batch: Sequence[Any]) -> Tensor:
-    with borrowed(strategy, batch), alone():
+    with borrowed(strategy, batch):
         logits = widened(logits_of(strategy.forward()))
     logits = logits.reshape(len(logits), -1)
     # One logit z stands for the two scores 0 and z, whose cross-entropy is the binary one.

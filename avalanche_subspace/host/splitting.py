@@ -21,9 +21,8 @@ from avalanche.training.templates import SupervisedMetaLearningTemplate
 
 from avalanche_subspace._flat import flatten, widened
 from avalanche_subspace._isolation import derived_seed, replaced
-from avalanche_subspace.host.strategy import Strategy, position
-from avalanche_subspace.parallel.rows import Averaging, by_rows, can_share
-from avalanche_subspace.parallel.team import Team, current_team, working_in
+from avalanche_subspace.host.strategy import Strategy, position, team_of
+from avalanche_subspace.parallel import Averaging, Team
 
 # For a strategy or one of its plugins, why its work cannot be shared.
 _UNSPLITTABLE: list[tuple[Any, str]] = [
@@ -50,9 +49,9 @@ def refuse_unsplittable(strategy: Strategy) -> None:
 
 
 @contextmanager
-def split(strategy: Any) -> Iterator[None]:
-    """Inside, the current team shares the strategy's passes. No checkpoint may be saved there."""
-    if (team := current_team()).size == 1:
+def split(strategy: Any, team: Team) -> Iterator[None]:
+    """Inside, the team shares the strategy's passes. No checkpoint may be saved there."""
+    if team.size == 1:
         yield
         return
     whole_forward, whole_backward, averaging = strategy.forward, strategy.backward, Averaging(team)
@@ -62,9 +61,12 @@ def split(strategy: Any) -> Iterator[None]:
             return whole_forward(), getattr(strategy, "other_outputs", None)
 
     def forward() -> Any:
-        if is_multi_task_module(strategy.model) and not can_share(strategy.model, strategy.mb_task_id):
+        sharing, model = team_of(strategy), strategy.model
+        if sharing.size == 1 or (
+            is_multi_task_module(model) and not team.can_share(model, strategy.mb_task_id)
+        ):
             return whole_forward()
-        outputs, others = by_rows(on_rows, *strategy.mbatch)
+        outputs, others = sharing.by_rows(model, on_rows, *strategy.mbatch)
         if others:
             strategy.other_outputs = others
         return outputs
@@ -76,8 +78,10 @@ def split(strategy: Any) -> Iterator[None]:
     # From where the run is, so that a resumed one draws what an unbroken one does.
     first_draw = derived_seed(strategy.clock.train_iterations, getattr(strategy, "epochs_done", 0))
     with ExitStack() as stack:
-        stack.enter_context(working_in(replace(team, draws=count(first_draw))))
-        stack.enter_context(patch.multiple(strategy, forward=forward, backward=backward))
+        shared_by = replace(team, draws=count(first_draw))
+        stack.enter_context(
+            patch.multiple(strategy, create=True, forward=forward, backward=backward, shared_by=shared_by)
+        )
         strategy.plugins.insert(0, agreement := _Agreement(team))
         stack.callback(strategy.plugins.remove, agreement)
         yield

@@ -15,6 +15,7 @@ from avalanche.training.supervised import SCR, FeatureReplay
 from torch import Tensor, nn
 
 from avalanche_subspace import _isolation
+from avalanche_subspace.parallel import ALONE, Team
 
 
 class Strategy(Protocol):
@@ -49,6 +50,11 @@ class Strategy(Protocol):
     def _train_cleanup(self) -> None: ...
 
 
+def team_of(strategy: Any) -> Team:
+    """The processes that share the strategy's passes."""
+    return getattr(strategy, "shared_by", ALONE)
+
+
 def measuring(model: nn.Module) -> AbstractContextManager[None]:
     """Dropout off and statistics frozen, but still the head that trains, not a nearest-mean classifier."""
     return _isolation.measuring(model, keep_training=(TrainEvalModel, SCRModel))
@@ -56,10 +62,11 @@ def measuring(model: nn.Module) -> AbstractContextManager[None]:
 
 @contextmanager
 def borrowed(strategy: Strategy, batch: Any) -> Iterator[None]:
-    """Inside, ``batch`` is the strategy's mini-batch. Afterwards all its attributes are as they were."""
+    """Inside, ``batch`` is the strategy's mini-batch, in this process alone. Afterwards all is as it was."""
     before = dict(vars(strategy))
     try:
         strategy.mbatch = list(batch) if isinstance(batch, Sequence) else batch
+        vars(strategy).pop("shared_by", None)
         strategy._unpack_minibatch()
         if not type(strategy._criterion).__module__.startswith("torch."):
             strategy._criterion = _with_own_containers(strategy._criterion)

@@ -7,7 +7,7 @@ from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from torch import Tensor, nn
 
-from avalanche_subspace.curvature.weights import Group, Weights
+from avalanche_subspace._weights import Group, Weights
 
 
 class AvalancheWeights(Weights):

@@ -22,12 +22,3 @@ def forward_transfer(matrix: Matrix, untrained: Sequence[float]) -> float | None
     """The mean accuracy on an experience just before it is trained, less the untrained model's."""
     gains = [matrix[i - 1][i] - untrained[i] for i in range(1, min(len(matrix), len(untrained)))]
     return fmean(gains) if gains else None
-
-
-def summary(matrix: Matrix, sizes: Sequence[int], *, joint: bool) -> dict[str, object]:
-    return {
-        "accuracy_matrix": matrix,
-        "average_accuracy": fmean(matrix[-1]),
-        "average_incremental_accuracy": None if joint else fmean(seen_accuracies(matrix, sizes)),
-        "average_max_forgetting": 0.0 if joint else max_forgetting(matrix),
-    }

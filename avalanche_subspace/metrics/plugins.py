@@ -7,14 +7,14 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training import JointTraining
 
-from avalanche_subspace._state import PlainState
+from avalanche_subspace._state import PlainState, Saved
 from avalanche_subspace.metrics.formulas import Matrix, max_forgetting, seen_accuracies
 
 
 class _MatrixMetric(PlainState, PluginMetric[float | None]):
     """Keeps an accuracy matrix for each stream. The last evaluation in an experience is its row."""
 
-    _NAME: str
+    NAME: str
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
 
     def after_eval(self, strategy: Any) -> list[MetricValue]:
         value = self.result()
-        name = f"{self._NAME}/eval_phase/{self._stream}_stream"
+        name = f"{self.NAME}/eval_phase/{self._stream}_stream"
         return [] if value is None else [MetricValue(self, name, value, len(self._trained) - 1)]
 
     def result(self) -> float | None:
@@ -59,10 +59,10 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
     def _row(self) -> dict[int, list[int]]:
         return self._counts.setdefault(self._stream, {}).setdefault(len(self._trained) - 1, {})
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Saved:
         return {"trained": self._trained, "counts": self._counts, "stream": self._stream}
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         self._trained, self._counts, self._stream = data["trained"], data["counts"], data["stream"]
 
 
@@ -72,8 +72,7 @@ class MaxForgetting(_MatrixMetric):
     Avalanche's own forgetting starts from the accuracy just after learning, not from the best.
     """
 
-    _SETTINGS = ()
-    _NAME = "MaxForgetting"
+    NAME = "MaxForgetting"
 
     def _summarise(self, matrix: Matrix, sizes: list[int]) -> float | None:
         return max_forgetting(matrix)
@@ -82,8 +81,7 @@ class MaxForgetting(_MatrixMetric):
 class AverageIncrementalAccuracy(_MatrixMetric):
     """The mean, over the experiences so far, of the accuracy on all samples seen by then."""
 
-    _SETTINGS = ()
-    _NAME = "AverageIncrementalAccuracy"
+    NAME = "AverageIncrementalAccuracy"
 
     def _summarise(self, matrix: Matrix, sizes: list[int]) -> float | None:
         return fmean(seen_accuracies(matrix, sizes))

@@ -1,9 +1,8 @@
 """The subspace study's networks, and those of PODNet, AANet and DyTox."""
 
+from avalanche_subspace._migration import place_moved_classes
 from avalanche_subspace.models.dytox import DyToxTransformer
-
-# Checkpoints find the two layers here by name.
-from avalanche_subspace.models.podnet import PODBlock, PODResNet, ScaledConvolution  # noqa: F401
+from avalanche_subspace.models.podnet import PODResNet
 from avalanche_subspace.models.pretrained import PretrainedText, PretrainedVision
 from avalanche_subspace.models.study import CNN, MLP, MultiHeadCNN, MultiHeadMLP
 
@@ -17,3 +16,5 @@ __all__ = [
     "PretrainedText",
     "PretrainedVision",
 ]
+
+place_moved_classes("models")

@@ -7,8 +7,7 @@ import torch
 from avalanche.models import DynamicModule
 from torch import Tensor
 
-# The score of a class that has not been learned, as in Avalanche's own heads.
-UNSEEN = -1000.0
+from avalanche_subspace.batches.outputs import UNSEEN
 
 
 class Outputs(NamedTuple):

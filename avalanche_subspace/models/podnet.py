@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from avalanche_subspace import _migration
 from avalanche_subspace._checks import check_choice, check_counts
+from avalanche_subspace._state import Saved
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 
 
@@ -24,11 +26,15 @@ class PODBlock(nn.Module):
         self.shortcut = nn.Sequential(*_layer(inputs, width, 1)) if projection and stride > 1 else None
         self.relu = relu
 
+    def __setstate__(self, state: Saved) -> None:
+        super().__setstate__(state)
+        _migration.pod_block(self)
+
     def forward(self, x: Tensor) -> Tensor:
         y = self.residual(x)
         if self.shortcut is not None:
-            # On few channels, torch's strided 1×1 kernel for AVX2 corrupts memory. A checkpoint may hold one.
-            x = self.shortcut(_every_other_pixel(x) if self.shortcut[0].stride == (1, 1) else x)
+            # On few channels, torch's strided 1×1 kernel for AVX2 corrupts memory.
+            x = self.shortcut(_every_other_pixel(x))
         elif y.shape[1] > x.shape[1]:
             x = F.pad(_every_other_pixel(x), (0, 0, 0, 0, 0, y.shape[1] - x.shape[1]))
         return F.relu(y + x, inplace=True) if self.relu else y + x

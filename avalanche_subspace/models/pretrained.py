@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace.models.study import _OneHead, _TaskHeads
+from avalanche_subspace.models.study import OneHead, TaskHeads
 
 
 def PretrainedVision(
@@ -94,4 +94,4 @@ class _Texts(_Backbone):
 
 
 def _with_head(backbone: _Backbone, task_heads: bool) -> nn.Module:
-    return _TaskHeads(backbone, backbone.size) if task_heads else _OneHead(backbone, backbone.size, None)
+    return TaskHeads(backbone, backbone.size) if task_heads else OneHead(backbone, backbone.size, None)

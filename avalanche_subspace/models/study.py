@@ -24,7 +24,7 @@ def _convolutions(channels: int, width: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten()).to(memory_format=torch.channels_last)
 
 
-class _OneHead(nn.Module):
+class OneHead(nn.Module):
     def __init__(self, features: nn.Module, size: int, classes: int | None, bias: bool = True) -> None:
         super().__init__()
         self.features = features
@@ -34,7 +34,7 @@ class _OneHead(nn.Module):
         return self.classifier(self.features(x))
 
 
-class _TaskHeads(MultiTaskModule):
+class TaskHeads(MultiTaskModule):
     def __init__(self, features: nn.Module, size: int) -> None:
         super().__init__()
         self.features = features
@@ -47,7 +47,7 @@ class _TaskHeads(MultiTaskModule):
         return self.forward(x, task_label)
 
 
-class MLP(_OneHead):
+class MLP(OneHead):
     """``depth`` hidden ReLU layers, with no dropout.
 
     With ``classes=None`` the head grows, and has a bias whatever ``bias`` says.
@@ -65,14 +65,14 @@ class MLP(_OneHead):
         super().__init__(_dense_layers(input_size, width, depth, bias), width, classes, bias)
 
 
-class MultiHeadMLP(_TaskHeads):
+class MultiHeadMLP(TaskHeads):
     """``MLP`` with a head for each task."""
 
     def __init__(self, *, input_size: int = 784, width: int = 100, depth: int = 2) -> None:
         super().__init__(_dense_layers(input_size, width, depth), width)
 
 
-class CNN(_OneHead):
+class CNN(OneHead):
     """Two 3×3 convolutions, each with ReLU and 2×2 max pooling. With ``classes=None`` the head grows."""
 
     def __init__(
@@ -81,7 +81,7 @@ class CNN(_OneHead):
         super().__init__(_convolutions(channels, width), width * (image_size // 4) ** 2, classes)
 
 
-class MultiHeadCNN(_TaskHeads):
+class MultiHeadCNN(TaskHeads):
     """``CNN`` with a head for each task."""
 
     def __init__(self, *, channels: int = 3, image_size: int = 32, width: int = 32) -> None:

@@ -4,27 +4,56 @@ torch's ``SyncBatchNorm`` does this on a GPU, and refuses a CPU. The model's lay
 its checkpoints do not depend on the number of processes.
 """
 
-from contextlib import AbstractContextManager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from avalanche_subspace._flat import widened
-from avalanche_subspace._isolation import replaced
-from avalanche_subspace.parallel.team import Team
-
-_plain_batch_norm = F.batch_norm
+from avalanche_subspace.parallel.exchange import Exchange
 
 
-def common_statistics(team: Team) -> AbstractContextManager[None]:
-    return replaced(F, "batch_norm", partial(_batch_norm, team))
+@contextmanager
+def common_statistics(model: nn.Module, team: Exchange) -> Iterator[None]:
+    """It acts only while one of this model's own layers runs."""
+    mode = _CommonStatistics(team)
+    with ExitStack() as stack:
+        for layer in filter(_may_normalise, model.modules()):
+            stack.enter_context(layer.register_forward_pre_hook(mode.begin))
+            stack.enter_context(layer.register_forward_hook(mode.end, always_call=True))
+        yield
+
+
+def _may_normalise(layer: nn.Module) -> bool:
+    """A user's own layer may call ``F.batch_norm`` too."""
+    is_custom = not type(layer).__module__.startswith("torch.") and bool(layer._parameters or layer._buffers)
+    return is_custom or isinstance(layer, _BatchNorm)
+
+
+class _CommonStatistics(TorchFunctionMode):
+    def __init__(self, team: Exchange) -> None:
+        super().__init__()
+        self._team = team
+
+    def begin(self, *_: Any) -> None:
+        self.__enter__()
+
+    def end(self, *_: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            return _batch_norm(self._team, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
 
 
 def _batch_norm(
-    team: Team,
+    team: Exchange,
     input: Tensor,
     running_mean: Any,
     running_var: Any,
@@ -35,7 +64,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     if not training:
-        return _plain_batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
     if input.is_cuda:
         layer = nn.SyncBatchNorm(input.shape[1], eps, momentum, affine=False, process_group=team.group)
         layer._parameters.update(weight=weight, bias=bias)
@@ -49,7 +78,7 @@ def _batch_norm(
     return _Normalised.apply(input, weight, bias, mean, variance, count, eps, team)
 
 
-def _statistics(team: Team, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(team: Exchange, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     own_mean, own_variance = torch.batch_norm_update_stats(widened(x), None, None, 0.0)
     own = torch.stack([own_mean, own_variance, torch.full_like(own_mean, x.numel() // x.shape[1])])
     means, variances, counts = team.stacked(own).unbind(dim=1)
@@ -63,7 +92,7 @@ class _Normalised(torch.autograd.Function):
     def forward(context: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
         mean, variance, count, context.eps, context.team = rest
         context.save_for_backward(x, weight, mean, variance, count)
-        return _plain_batch_norm(x, mean, variance, weight, bias, False, 0.0, context.eps)
+        return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, context.eps)
 
     @staticmethod
     def backward(context: Any, by_y: Tensor) -> tuple[Any, ...]:

@@ -1,103 +1,158 @@
-"""The processes that work on one run. Each holds the same model and data, and takes a share of the work."""
+"""Running a network on each process's rows of a batch, so that all get the whole batch's outputs.
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+Every process then computes the same loss, however that loss combines samples. Its gradient has the
+process's own rows times the number of processes, and all of any term that bypasses the network. So the
+mean of the processes' gradients is the gradient of one process.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
-Value = TypeVar("Value")
-Key = TypeVar("Key", bound=Hashable)
+from avalanche_subspace._flat import flat_gradient
+from avalanche_subspace._isolation import derived_seed, private_randomness, replaced
+from avalanche_subspace.parallel.batch_norm import common_statistics
+from avalanche_subspace.parallel.exchange import Exchange
+
+Outputs = TypeVar("Outputs")
 
 
 @dataclass(frozen=True)
-class Team:
-    """Every process must make the same calls in the same order. In a team of one they cost nothing.
+class Team(Exchange):
+    """The processes that work on one model.
 
     Attributes:
-        group: the process group for tensors. Other objects go through the default one.
+        same_data: whether all hold the same data, as in the runner, or each its own.
         draws: numbers the calls that need random numbers of their own.
     """
 
-    rank: int = 0
-    size: int = 1
-    group: Any = None
+    same_data: bool = True
     draws: Iterator[int] = field(default_factory=count)
 
     def share_of(self, items: Any) -> Any:
         """This process's items, dealt out in turn."""
-        return items[self.rank :: self.size]
+        return items[self.rank :: self.size] if self.same_data else items
 
-    def gathered(self, value: Value) -> list[Value]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+    def by_rows(self, model: nn.Module, function: Callable[..., Outputs], inputs: Any, *more: Any) -> Outputs:
+        """``function(inputs, *more)``, which runs ``model`` and gives one row for each row of ``inputs``."""
+        if self.size > 1 and not isinstance(inputs, Tensor):
+            raise TypeError(f"Processes can share inputs that are one tensor, not a {type(inputs).__name__}")
+        if self.size == 1 or (total := len(inputs)) < self.size:
+            return function(inputs, *more)
 
-    def copied(self, value: Value, source: int = 0) -> Value:
-        """The value that ``source`` has."""
-        box = [value if self.rank == source else None]
-        if self.size > 1:
-            dist.broadcast_object_list(box, source)
-        return box[0]  # type: ignore[return-value]
+        def own_rows(tensor: Tensor) -> Tensor:
+            return self.share_of(tensor).clone() if tensor.shape[:1] == (total,) else tensor
 
-    def copied_tensor(self, tensor: Tensor, source: int = 0) -> Tensor:
-        """The same for a tensor, whose shape all know."""
-        if self.size > 1:
-            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-            dist.broadcast(tensor, source, self.group)
-        return tensor
+        # Dropout must differ between the processes, and must leave their generators alike.
+        seed = derived_seed("rows", next(self.draws), self.rank)
+        with private_randomness(seed), common_statistics(model, self):
+            outputs = function(*tree_map_only(Tensor, own_rows, (inputs, *more)))
+        return tree_map_only(Tensor, lambda rows: _Joined.apply(rows, total, self), outputs)
 
-    def stacked(self, tensor: Tensor) -> Tensor:
-        """Everyone's tensor, along a new first dimension."""
-        everyone = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(everyone.unbind()), tensor.contiguous(), self.group)
-        return everyone
+    def mean_by_rows(self, model: nn.Module, mean: Callable[..., Tensor], *fields: Tensor) -> Tensor:
+        """The same for a function that gives a mean over its rows."""
+        if self.size == 1:
+            return mean(*fields)
+        return self.by_rows(model, lambda x, *rest: mean(x, *rest).expand(len(x)), *fields).mean()
 
-    def total(self, tensor: Tensor) -> Tensor:
-        """The sum over the processes. It may overwrite ``tensor``."""
-        if self.size > 1:
-            dist.all_reduce(tensor := tensor.contiguous(), group=self.group)
-        return tensor
+    def gradient(self, loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """That of a loss on the outputs of ``by_rows``, as one vector."""
+        with replaced(_Joined, "will_be_averaged", True):
+            gradient = flat_gradient(loss, parameters)
+        return self.total(gradient).div_(self.size)
 
-    def totals(self, tensors: Mapping[Key, Tensor], device: torch.device) -> dict[Key, Tensor]:
-        """Sums by key, where a process may lack some keys."""
-        layouts = self.gathered({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()})
-        return {
-            key: self.total(
-                tensors[key] if key in tensors else torch.zeros(shape, dtype=dtype, device=device)
+    def joined(self, rows: Tensor, total: int) -> Tensor:
+        """The ``total`` rows that were dealt out. Rows beyond a process's share are left out."""
+        padding = rows.new_zeros(-(-total // self.size) - len(rows), *rows.shape[1:])
+        return self.stacked(torch.cat([rows, padding])).transpose(0, 1).flatten(0, 1)[:total]
+
+    def can_share(self, model: nn.Module, task_labels: Tensor) -> bool:
+        """A model may run once for each task in its rows, and its BatchNorm then waits for every process."""
+        if self.size == 1 or not any(isinstance(m, _BatchNorm) and m.training for m in model.modules()):
+            return True
+        tasks = task_labels.tolist()
+        return all(set(tasks[rank :: self.size]) == set(tasks) for rank in range(self.size))
+
+
+ALONE = Team()
+
+
+def users_processes() -> Team:
+    """Those of a user's own distributed loop."""
+    if dist.is_available() and dist.is_initialized():
+        return Team(dist.get_rank(), dist.get_world_size(), same_data=False)
+    return ALONE
+
+
+class _Joined(torch.autograd.Function):
+    will_be_averaged = False
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, total: int, team: Team) -> Tensor:
+        if rows.shape[:1] != (len(team.share_of(range(total))),):
+            raise ValueError(
+                f"The model gave an output of shape {tuple(rows.shape)}, which has not one row for each "
+                "sample, so processes cannot share its batches. Use one process."
             )
-            for key, (shape, dtype) in {k: v for layout in layouts for k, v in layout.items()}.items()
-        }
+        context.team = team
+        return team.joined(rows, total).clone()  # Plugins change outputs in place, which a view forbids.
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if not _Joined.will_be_averaged:
+            raise RuntimeError(
+                "The strategy or a plugin takes a gradient of the mini-batch's outputs outside "
+                "strategy.backward(), and would see only one process's samples. Use one process."
+            )
+        return context.team.share_of(gradient) * context.team.size, None, None
 
 
-_teams = [Team()]
+class Averaging:
+    """Has DistributedDataParallel average the gradients during a backward pass.
+
+    It wraps the loss and not the network, so it also finds weights that only a penalty uses, and the
+    model itself stays bare for plugins and checkpoints.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._wrapper: Any = None
+        self._parameters: Sequence[Tensor] = []
+
+    @contextmanager
+    def __call__(self, model: nn.Module, loss: Tensor) -> Iterator[Tensor]:
+        """Gives the loss to call ``backward`` on."""
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if list(map(id, trainable)) != list(map(id, self._parameters)):  # A head has grown, for example.
+            self._wrapper, self._parameters = None, trainable
+            self._wrapper = DistributedDataParallel(
+                _PassesLoss(model),
+                process_group=self._team.group,
+                init_sync=False,
+                find_unused_parameters=True,
+            )
+        # Activation checkpointing runs BatchNorm again on the way back.
+        with replaced(_Joined, "will_be_averaged", True), common_statistics(model, self._team):
+            yield self._wrapper(loss)
 
 
-def current_team() -> Team:
-    return _teams[-1]
+class _PassesLoss(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        # It knows a sparse gradient by its layer. It is shown no buffers, which it would overwrite.
+        self.sparse = nn.ModuleList(
+            layer for layer in model.modules() if getattr(layer, "sparse", False) is True
+        )
+        self.weights = nn.ParameterList(model.parameters())
 
-
-def all_processes() -> Team:
-    """The current team or, in a user's own distributed loop, processes that each hold other data."""
-    if current_team().size == 1 and dist.is_available() and dist.is_initialized():
-        return Team(dist.get_rank(), dist.get_world_size())
-    return current_team()
-
-
-@contextmanager
-def working_in(team: Team) -> Iterator[None]:
-    _teams.append(team)
-    try:
-        yield
-    finally:
-        _teams.pop()
-
-
-def alone() -> AbstractContextManager[None]:
-    """For work on a share, which is not to be shared again."""
-    return working_in(Team())
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss

@@ -1,18 +1,24 @@
 """What every family of paths offers, and what it is fitted on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from avalanche_subspace._flat import flat_gradient
+
 
 @dataclass(frozen=True)
 class MemoryBatch:
-    """``forward`` runs the live model on these samples, and gives their features and logits."""
+    """``forward`` runs the live model on these samples, and gives their features and logits.
+
+    ``gradient`` gives that of a loss on them, as one vector.
+    """
 
     forward: Callable[[], tuple[Tensor, Tensor]]
     labels: Tensor
     is_old: Tensor
+    gradient: Callable[[Tensor, Sequence[Tensor]], Tensor] = flat_gradient
 
 
 class Path:

@@ -5,10 +5,12 @@ from functools import partial
 
 from torch import Tensor
 
-from avalanche_subspace.curvature import factors, kronecker
-from avalanche_subspace.curvature.layers import factorable_layers
-from avalanche_subspace.curvature.lowrank import RANK
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.objective import Passes
+from avalanche_subspace.curvature.kronecker import measuring
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
+from avalanche_subspace.curvature.kronecker.layers import factorable_layers
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.quadratic import QuadraticPath
@@ -22,11 +24,12 @@ def path_on_memory(weights: Weights, ends: Ends, memory: Iterable[MemoryBatch]) 
     def logits(batch: MemoryBatch, old: bool) -> list[Tensor]:
         return [batch.forward()[1][batch.is_old == old]]
 
-    def curvature(old: bool) -> factors.Factors:
+    def curvature(old: bool) -> Curvature:
         (ends.load_start if old else ends.load_end)()
         passes = [partial(logits, batch, old) for batch in batches if (batch.is_old == old).any()]
-        moments = kronecker.second_moments(layers, ends.parameters, passes, RANK)
+        moments = measuring.second_moments(layers, ends.parameters, Passes(passes), RANK)
         moments.layers = {name: layer for name, layer in moments.layers.items() if name in moments.outputs}
-        return factors.add_task({}, moments, weights)
+        (result := Curvature(weights, scaled=False)).add_moments(moments)
+        return result
 
     return QuadraticPath(weights, ends.start, ends.end, curvature(old=True), curvature(old=False))

@@ -1,7 +1,7 @@
 """The curvature path between two models, for any PyTorch program."""
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -11,12 +11,11 @@ from avalanche_subspace._checks import check_counts, check_range
 from avalanche_subspace._flat import widened
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness, replaced
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.curvature import factors, kronecker
-from avalanche_subspace.curvature.loaders import Criterion, Data, Forward, as_objective
-from avalanche_subspace.curvature.lora import merged_ends
-from avalanche_subspace.curvature.lowrank import RANK
-from avalanche_subspace.curvature.sampling import output_passes
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.loaders import Criterion, Data, Forward, as_objective
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
+from avalanche_subspace.curvature.kronecker.layers.lora import merged_ends
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.paths.ends import expanded
 from avalanche_subspace.paths.quadratic import DAMPING, QuadraticPath
 from avalanche_subspace.paths.tradeoff import Tradeoff
@@ -32,17 +31,26 @@ class CurvaturePath:
     """The models between ``start`` and ``end`` that best trade the old task off against the new one.
 
     Near each model its loss is taken as a quadratic with Kronecker factors, so the path has a closed
-    form. Nothing is trained, and the two models stay as they are.
+    form. Nothing is trained, and the two models stay as they are. With the weights v and w, and their
+    curvatures C₀ and C₁, the point at position λ is
+
+        argmin (1 − λ) ‖θ − v‖²_C₀ + λ ‖θ − w‖²_C₁
+
+    In a basis that makes both diagonal, a direction with the ratio d = C₁ / C₀ has gone λd / (1 − λ + λd) of
+    its way. So what matters more to the old task arrives late. What the old data never used, such as a new
+    head, stays as it was trained. Kin are Fisher-weighted averaging (Matena and Raffel, 2022), RegMean (Jin
+    et al., 2023), MaTS (Tam et al., 2024), IMM (Lee et al., 2017) and BECAME (Li et al., 2025).
 
     Args:
         start: the earlier model.
         end: the later one. Its heads may have grown. Adapters from PEFT are merged, in a copy.
-        start_data: batches of what the earlier model should keep. Labels are not needed.
+        start_data: batches of what the earlier model should keep, or their ``Curvature``.
+            Labels are not needed.
         end_data: batches of the new task. Without them, every direction counts the same for it.
         damping: what is added to every eigenvalue of a factor, whose mean is 1. More straightens the path.
         samples: the number of samples that each curvature, and each loss, rests on.
-        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
-        forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
+        rank: as for ``Curvature``.
+        forward: as for ``Curvature``.
 
     Examples:
         >>> train(model, optimizer, tasks[0])
@@ -58,8 +66,8 @@ class CurvaturePath:
         self,
         start: nn.Module,
         end: nn.Module,
-        start_data: Data,
-        end_data: Data | None = None,
+        start_data: Data | Curvature,
+        end_data: Data | Curvature | None = None,
         *,
         damping: float = DAMPING,
         samples: int = 2000,
@@ -80,10 +88,10 @@ class CurvaturePath:
                 "start and end have the same weights. Take start = copy.deepcopy(model) before training."
             )
         self._buffers = [n for n in differing if n not in parameters and self._end[n].is_floating_point()]
-        curvatures = [self._curvature(earlier, start_data, moving)]
-        curvatures.append({} if end_data is None else self._curvature(self._weights, end_data, moving))
+        old = self._curvature(earlier, start_data, moving)
+        new = None if end_data is None else self._curvature(self._weights, end_data, moving)
         first, last = ({name: tensors[name] for name in moving} for tensors in (self._start, self._end))
-        self._path = QuadraticPath(self._weights, first, last, curvatures[0], curvatures[1], damping)
+        self._path = QuadraticPath(self._weights, first, last, old, new, damping)
 
     def at(self, position: float) -> dict[str, Tensor]:
         """A state dict for ``end``, from 0 (exactly the earlier model) to 1 (exactly the later one)."""
@@ -139,19 +147,25 @@ class CurvaturePath:
             log_odds += (1 if is_allowed else -1) * _LOG_ODDS / 2**halving
         return best
 
-    def _curvature(self, weights: Weights, data: Data, moving: Container[str]) -> factors.Factors:
-        seed = derived_seed("CurvaturePath")
-        with private_randomness(seed), ExitStack() as stack:
+    def _curvature(self, weights: Weights, data: Data | Curvature, moving: Collection[str]) -> Curvature:
+        curvature = Curvature(weights, rank=self._rank, samples=self._samples, scaled=False)
+        if isinstance(data, Curvature):
+            if frozen_then := sorted(data.unmeasured.intersection(moving)):
+                raise ValueError(
+                    f"{', '.join(frozen_then)} moved, and was frozen when this Curvature was measured. "
+                    "Measure it with those weights trainable."
+                )
+            curvature.add(data)
+            return curvature
+        with private_randomness(seed := derived_seed("CurvaturePath")), ExitStack() as stack:
             # A model that was loaded for inference may be frozen, and what did not move needs no curvature.
             for name, parameter in weights.parameters().items():
                 stack.enter_context(replaced(parameter, "requires_grad", name in moving))
-            kronecker.check_room(weights, None, "CurvaturePath", self._rank)
-            passes = output_passes(
-                as_objective(data, weights, self._samples, self._forward), self._samples, seed
+            curvature.check_room("CurvaturePath")
+            curvature.measure(
+                as_objective(data, weights, self._samples, self._forward), seed, merge_adapters=False
             )
-            return factors.add_task(
-                {}, kronecker.measure(passes, weights, None, seed, rank=self._rank), weights
-            )
+        return curvature
 
     def _tensors_at(self, position: float) -> dict[str, Tensor]:
         check_range(0, 1, position=position)

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from avalanche_subspace._flat import flatten, widened
 from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.closed_form import path_on_memory
@@ -33,7 +33,7 @@ class Memory(Protocol):
     has_new_classes: bool
 
     def shuffled(self) -> Iterator[MemoryBatch]: ...
-    def fixed(self) -> Iterator[MemoryBatch]: ...
+    def fixed(self, *, shared: bool = True) -> Iterator[MemoryBatch]: ...
     def probes(self, old_accuracy: float) -> Probes: ...
     def accuracies(self) -> dict[str, float]: ...
     def new_rows(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
@@ -70,7 +70,7 @@ def connect(
         selection = Selection(ends, rows, settings, memory.probes(before["old"]), progress)
         chosen = selection.choose_start()
         if settings.family == "curvature":
-            path = path_on_memory(model, ends, memory.fixed())
+            path = path_on_memory(model, ends, memory.fixed(shared=False))
         else:
             path = fitting.make_path(ends, chosen)
         epochs, total = fitting.fit(path, ends, memory.shuffled, chosen), fitting.total_epochs(path, chosen)

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten
-from avalanche_subspace.parallel.rows import flat_gradient
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
@@ -86,7 +85,7 @@ def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathS
             if teachers:
                 similarity = F.cosine_similarity(features, teachers[at >= settings.switch])
                 loss = loss + settings.feature_weight * (1 - similarity).mean()
-        by_weights = flat_gradient(loss, list(ends.parameters.values()))
+        by_weights = batch.gradient(loss, list(ends.parameters.values()))
         gradient += path.coefficient_gradient(
             at, by_weights.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
         )

@@ -1,19 +1,19 @@
-"""The best trade-offs between two quadratic losses, in closed form. docs/path.md derives it."""
+"""The best trade-offs between two quadratic losses, in closed form. ``CurvaturePath`` has the formula."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, shared_corner, unflatten, widened
-from avalanche_subspace._isolation import full_precision
+from avalanche_subspace._precision import full_precision
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.curvature import factors, lowrank
-from avalanche_subspace.curvature.bases import Basis, Gain, KroneckerMap, joint_basis
-from avalanche_subspace.curvature.factors import Factors
-from avalanche_subspace.curvature.layers import Layer
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.curvature.kronecker import factors, lowrank
+from avalanche_subspace.curvature.kronecker.bases import Basis, Gain, KroneckerMap, joint_basis
+from avalanche_subspace.curvature.kronecker.curvature import Curvature, LayerCurvature
+from avalanche_subspace.curvature.kronecker.layers import Layer
+from avalanche_subspace.curvature.kronecker.lowrank import Factor
 from avalanche_subspace.paths.base import Path
 
 DAMPING = 0.03
@@ -32,8 +32,8 @@ class QuadraticPath(Path):
         weights: Weights,
         start: Mapping[str, Tensor],
         end: Mapping[str, Tensor],
-        start_curvature: Factors,
-        end_curvature: Factors,
+        old: Curvature,
+        new: Curvature | None,
         damping: float = DAMPING,
     ) -> None:
         self._start, self._end, self._device = start, end, weights.device
@@ -41,21 +41,20 @@ class QuadraticPath(Path):
         names = {id(parameter): name for name, parameter in weights.parameters().items() if name in start}
         self._layers: list[tuple[list[str], Layer, Basis, Basis]] = []
         self._diagonals: list[tuple[list[str], torch.Size, Tensor]] = []
+        old, later = old.seen_from(weights), new.seen_from(weights) if new else Curvature(weights)
+        later_layers, later_diagonals = dict(later.layers()), dict(later.diagonals())
         with torch.no_grad(), full_precision(self._device):
-            for name, whole, kept in with_progress(
-                list(factors.live_layers(start_curvature, weights)), "Path"
-            ):
-                layer, columns = whole.only(lambda parameter: id(parameter) in names)
-                if layer.parameters:
-                    left, right = self._bases(
-                        kept, end_curvature.get("layers", {}).get(name), columns, damping
-                    )
-                    self._layers.append(([names[id(p)] for p in layer.parameters], layer, left, right))
-        for name, (parameters, shape) in weights.groups().items():
-            if name in start_curvature.get("diagonal", {}) and all(id(p) in names for p in parameters):
-                first, second = start_curvature["diagonal"][name], end_curvature.get("diagonal", {}).get(name)
-                ratios = _ratios(first.to(self._device), second, damping)
-                self._diagonals.append(([names[id(p)] for p in parameters], shape, ratios))
+            for name, whole in with_progress(list(old.layers()), "Path"):
+                first = whole.only(lambda parameter: id(parameter) in names)
+                if first.layer.parameters:
+                    bases = _bases(first, later_layers.get(name), damping)
+                    self._layers.append(([names[id(p)] for p in first.layer.parameters], first.layer, *bases))
+        for name, (parameters, shape, values) in old.diagonals():
+            if all(id(p) in names for p in parameters):
+                second = later_diagonals[name].values / later.tasks if name in later_diagonals else None
+                self._diagonals.append(
+                    ([names[id(p)] for p in parameters], shape, _ratios(values, second, damping))
+                )
 
     def weights_at(self, at: float) -> dict[str, Tensor]:
         if at in (0, 1):
@@ -69,17 +68,6 @@ class QuadraticPath(Path):
     def tangent(self, at: float) -> Tensor:
         slopes = self._changes(lambda ratio: ratio / (1 - at + at * ratio).square())
         return flatten(slopes.get(name, torch.zeros_like(end)) for name, end in self._end.items())
-
-    def _bases(self, first: Any, second: Any, columns: slice, damping: float) -> tuple[Basis, Basis]:
-        olds = [lowrank.divided(side, first["count"]) for side in factors.sides(first, columns, self._device)]
-        if second is None or second["bias"] != first["bias"]:
-            left, right = (joint_basis(old, None, damping) for old in olds)
-            return left, right
-        pairs = zip(olds, factors.sides(second, columns, self._device), strict=True)
-        left, right = (
-            joint_basis(old, lowrank.part(new, slice(lowrank.side_of(old))), damping) for old, new in pairs
-        )
-        return left, right
 
     @torch.no_grad()
     def _changes(self, gain: Gain) -> dict[str, Tensor]:
@@ -99,6 +87,19 @@ class QuadraticPath(Path):
             joined[shared_corner(shape, ratios.shape)] *= gain(ratios)
             changes.update(zip(names, unflatten(joined.flatten(), parts), strict=True))
         return changes
+
+
+def _bases(first: LayerCurvature, second: LayerCurvature | None, damping: float) -> tuple[Basis, Basis]:
+    """Each end counts as the mean of its tasks."""
+    olds = first.outputs, lowrank.divided(first.inputs, first.tasks)
+    news: tuple[Factor | None, ...] = (None, None)
+    if second is not None:
+        inputs = factors.with_bias(
+            lowrank.divided(second.inputs, second.tasks), second.layer.bias, first.layer.bias
+        )
+        sides = zip(olds, (second.outputs, inputs), strict=True)
+        news = tuple(lowrank.part(new, slice(lowrank.side_of(old))) for old, new in sides)
+    return joint_basis(olds[0], news[0], damping), joint_basis(olds[1], news[1], damping)
 
 
 def _ratios(first: Tensor, second: Tensor | None, damping: float) -> Tensor:

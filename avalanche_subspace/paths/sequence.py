@@ -1,7 +1,7 @@
 """The curvature path on a stream of tasks: after each, step back towards the model from before it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, get_args
 
@@ -10,15 +10,17 @@ from torch import Tensor
 
 from avalanche_subspace._checks import check_choice, check_counts, check_range
 from avalanche_subspace._flat import flatten
-from avalanche_subspace.curvature import factors, kronecker
-from avalanche_subspace.curvature.factors import Factors
-from avalanche_subspace.curvature.objective import Objective, Pass
-from avalanche_subspace.curvature.sampling import output_passes
-from avalanche_subspace.curvature.weights import Weights, matches
+from avalanche_subspace._weights import Weights, matches
+from avalanche_subspace.batches.objective import Objective, Pass
+from avalanche_subspace.batches.sampling import output_passes
+from avalanche_subspace.curvature.kronecker import factors
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
+from avalanche_subspace.curvature.kronecker.factors import Factors
+from avalanche_subspace.curvature.kronecker.measuring import Moments, Request, measure_passes
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.quadratic import QuadraticPath
 
-Curvature = Literal["kronecker", "fisher_diagonal", "identity"]
+Kind = Literal["kronecker", "fisher_diagonal", "identity"]
 # A diagonal gets one random draw from each pass, so it needs many small ones.
 _DIAGONAL_PASS = 8
 
@@ -27,20 +29,29 @@ _DIAGONAL_PASS = 8
 class Stream:
     """The settings, which ``CurvaturePathPlugin`` describes, and the two things done with them."""
 
-    curvature: Curvature
+    curvature: Kind
     damping: float
     samples: int
     rank: int | None
     parameters: list[str] | None
 
     def __post_init__(self) -> None:
-        check_choice("curvature", self.curvature, get_args(Curvature))
+        check_choice("curvature", self.curvature, get_args(Kind))
         check_range(1e-4, 1e6, damping=self.damping)
         check_counts(samples=self.samples, rank=1 if self.rank is None else self.rank)
 
-    def add_task(self, kept: Factors, weights: Weights, objective: Objective, seed: int) -> Factors:
-        """Fold this task's curvature, at the weights as they are, into ``kept``."""
-        return factors.add_task(kept, self._moments(kept, weights, objective, seed), weights)
+    def curvature_of(self, weights: Weights, kept: Factors) -> Curvature:
+        curvature = Curvature(
+            weights, rank=self.rank, samples=self.samples, parameters=self.parameters, scaled=False
+        )
+        curvature.balanced = kept
+        return curvature
+
+    def with_task(self, kept: Factors, weights: Weights, objective: Objective, seed: int) -> Factors:
+        """``kept`` and this task's curvature, at the weights as they are."""
+        curvature = self.curvature_of(weights, kept)
+        curvature.add_moments(self._moments(curvature, objective, seed))
+        return curvature.balanced
 
     def step_back(
         self,
@@ -55,8 +66,9 @@ class Stream:
         ends = Ends(weights.model, self._without_others(start))
         if not ends.parameters:
             return 1.0
-        new = factors.add_task({}, self._moments(kept, weights, objective, seed), weights)
-        point = QuadraticPath(weights, ends.start, ends.end, kept, new, self.damping).point(position)
+        old, new = self.curvature_of(weights, kept), self.curvature_of(weights, factors.empty())
+        new.add_moments(self._moments(old, objective, seed))
+        point = QuadraticPath(weights, ends.start, ends.end, old, new, self.damping).point(position)
         ends.load(point, position)
         origin = flatten(ends.start.values())
         return (torch.dist(point, origin) / torch.dist(flatten(ends.end.values()), origin)).item()
@@ -70,16 +82,17 @@ class Stream:
 
         return {name: tensor for name, tensor in start.items() if is_chosen(name)}
 
-    def _moments(self, kept: Factors, weights: Weights, objective: Objective, seed: int) -> kronecker.Moments:
-        measure = partial(kronecker.measure, weights=weights, patterns=self.parameters, seed=seed)
+    def _moments(self, old: Curvature, objective: Objective, seed: int) -> Moments:
         if self.curvature == "kronecker":
-            passes = output_passes(objective, self.samples, seed)
-            return measure(passes, with_bias=factors.layers_with_bias(kept), rank=self.rank)
+            return old.moments(objective, seed, merge_adapters=False)
+        request = Request(self.samples, self.parameters, factored=False)
         if self.curvature == "fisher_diagonal":
             passes = output_passes(objective, self.samples, seed, _DIAGONAL_PASS)
-            return measure([partial(_in_fisher_norm, each) for each in passes], factored=False)
-        used = measure(output_passes(objective, self.samples, seed)[:1], factored=False).diagonal
-        return kronecker.Moments({}, diagonal={name: torch.ones_like(each) for name, each in used.items()})
+            passes = replace(passes, each=[partial(_in_fisher_norm, each) for each in passes.each])
+            return measure_passes(passes, old.weights, request)
+        passes = output_passes(objective, self.samples, seed)
+        used = measure_passes(replace(passes, each=passes.each[:1]), old.weights, request).diagonal
+        return Moments({}, diagonal={name: torch.ones_like(each) for name, each in used.items()})
 
 
 def _in_fisher_norm(forward: Pass) -> list[Tensor]:

@@ -1,8 +1,10 @@
 """The settings of a path fit, and the published recipes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from inspect import Parameter, Signature
+from typing import Literal, get_args, get_type_hints
 
 from avalanche_subspace._checks import check_choice, check_counts, check_range
 
@@ -16,7 +18,42 @@ Noise = Literal["surface", "inside"]
 
 @dataclass(frozen=True)
 class PathSettings:
-    """The defaults are our own recipe. docs/eopc.md explains each setting."""
+    """The settings of ``EOPCPlugin``. The defaults are our own recipe.
+
+    In brackets are the values of ``recipe="code"`` and then of ``recipe="paper"``, where they differ. Both
+    are for PODNet on CIFAR-100. For other families than the Fourier path, both use the paper's weight decay
+    and milestones, no noise, and the single point λ*.
+
+    Attributes:
+        family: the kind of path. A ``"chain"`` is two straight pieces that meet at λ*. ``"bezier"`` has one
+            bend and ``"bezier2"`` two. A ``"simplex"`` holds the chains through any point between two bends.
+            Each bend is a whole set of weights, starts on the line, and moves by SGD with momentum 0.9.
+            The ``"line"`` and the ``"curvature"`` path need no fit.
+        switch_point: λ*, where the loss changes from the old classes to all, and the path stops (0.75).
+        head_start: the R rows of d columns that only new classes use, at the start of the path (kaiming).
+            They are as ``"trained"``, as they were before (``"previous"``), or drawn with a zero bias from
+            N(0, 1/R) for ``"kaiming"``, N(0, 2/(R + d)) for ``"xavier"``, U(−s, s) or N(0, s²).
+        head_scale: that s.
+        frequencies: the number of Fourier terms.
+        epochs: the passes over the memory (20). With 0, the path is the straight line.
+        lr: the step size (0.1).
+        lr_milestones: the epochs at which it is divided by ten (none; 10 and 15).
+        weight_decay: that of the coefficients (0; 5e-4).
+        gradient_clamp: the bound on each weight's gradient (5; none).
+        points: the values of λ in one step (10).
+        sampling: whether they are uniform on [0, 1], or a grid from 0.1 to 0.95 (grid; random).
+        late_loss: the samples that count from λ* on (all; new). ``"old+new"`` adds the two means.
+        feature_weight: the weight of the distillation of the features (1; 0).
+        area_weight: the simplex's reward for the area between its bends and each end (0.1). The reward has
+            no bound, so the published weight can cost accuracy.
+        radius: the norm of the noise across the path during the fit (6, for half a million weights).
+        noise: whether it has that norm exactly, or uniformly up to it (surface; inside).
+        ensemble_points: the number of points that are averaged.
+        ensemble_width: their interval of λ, which is narrowed if it would pass an end.
+        ensemble_sampling: how they are placed in it (grid; random).
+        ensemble_radius: the largest norm of each one's noise (6).
+        radius_unit: with ``"relative"``, both radii are shares of the weights' norm, and suit any model.
+    """
 
     family: Family = "fourier"
     switch_point: float | Literal["auto"] = "auto"
@@ -25,7 +62,7 @@ class PathSettings:
     frequencies: int = 4
     epochs: int = 3
     lr: float = 0.01
-    lr_milestones: tuple[int, ...] = ()
+    lr_milestones: Sequence[int] = ()
     weight_decay: float = 0.0
     gradient_clamp: float = 5.0
     points: int = 2
@@ -112,3 +149,12 @@ def recipe_for(name: str, family: Family) -> PathSettings:
         ensemble_radius=0,
         ensemble_width=0,
     )
+
+
+def with_settings(signature: Signature) -> Signature:
+    """``signature`` with an argument for each setting in place of its last. None leaves it to the recipe."""
+    settings = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint | None)
+        for name, hint in get_type_hints(PathSettings).items()
+    ]
+    return signature.replace(parameters=[*list(signature.parameters.values())[:-1], *settings])

@@ -1,7 +1,7 @@
 """What all our plugins share: they refuse what they cannot serve, and never do nothing in silence."""
 
 import weakref
-from collections.abc import Sized
+from collections.abc import Hashable, Sized
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +9,8 @@ from avalanche.core import SupervisedPlugin
 from torch import Tensor, nn
 
 from avalanche_subspace._flat import widened
-from avalanche_subspace._state import PlainState
-from avalanche_subspace.curvature.weights import are_built
+from avalanche_subspace._state import Arguments, PlainState
+from avalanche_subspace._weights import are_built
 from avalanche_subspace.host.objective import StrategyObjective
 from avalanche_subspace.host.strategy import Strategy
 from avalanche_subspace.host.support import Need, refuse_unsupported
@@ -20,9 +20,11 @@ class Adapter(PlainState, SupervisedPlugin):
     """A subclass that overrides one of these hooks calls it too."""
 
     _NEEDS: ClassVar[tuple[Need, ...]] = ()
+    MEASURES: ClassVar[bool] = False
 
     def __init__(self) -> None:
         super().__init__()
+        self.measured: dict[Hashable, Any] = {}
         self._checked = False
         self._awaiting_step = False
         # The strategy and the model of the latest training, and a fingerprint of the weights after it.
@@ -39,6 +41,7 @@ class Adapter(PlainState, SupervisedPlugin):
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         self._awaiting_step = Need.STEPS in self._NEEDS
+        self.measured.clear()
 
     def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
         # A plugin may have stopped the training before its first step.
@@ -57,6 +60,7 @@ class Adapter(PlainState, SupervisedPlugin):
             )
 
     def after_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        self.measured.clear()
         self._served = weakref.ref(strategy), weakref.ref(strategy.model), _fingerprint(strategy.model)
 
     def _check(self, strategy: Strategy) -> None:
@@ -76,8 +80,13 @@ class Adapter(PlainState, SupervisedPlugin):
         return not (same or torch.equal(fingerprint, _fingerprint(strategy.model)))
 
 
-def objective_of(strategy: Strategy, train_arguments: dict[str, Any]) -> StrategyObjective:
-    return StrategyObjective(strategy, train_arguments.get("collate_fn"))
+def objective_of(strategy: Strategy, train_arguments: Arguments) -> StrategyObjective:
+    """Plugins that measure the old tasks' curvature find one another's measurements in it."""
+    objective = StrategyObjective(strategy, train_arguments.get("collate_fn"))
+    sharing = [plugin for plugin in strategy.plugins if isinstance(plugin, Adapter) and plugin.MEASURES]
+    if len(sharing) > 1:
+        objective.measured = sharing[0].measured
+    return objective
 
 
 def _fingerprint(model: nn.Module) -> Tensor:

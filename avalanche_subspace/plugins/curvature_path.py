@@ -6,17 +6,17 @@ from torch import Tensor
 
 from avalanche_subspace._checks import check_range
 from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace.curvature import kronecker
-from avalanche_subspace.curvature.factors import Factors
-from avalanche_subspace.curvature.lowrank import RANK
-from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace._state import Saved
+from avalanche_subspace._weights import Patterns, as_patterns
+from avalanche_subspace.curvature.kronecker import factors, measuring
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
 from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.paths.ends import snapshot
 from avalanche_subspace.paths.quadratic import DAMPING
-from avalanche_subspace.paths.sequence import Curvature, Stream
+from avalanche_subspace.paths.sequence import Kind, Stream
 from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 
@@ -25,7 +25,8 @@ class CurvaturePathPlugin(Adapter):
     """After each experience, take back the part of its weight change that the earlier ones mind most.
 
     Training is untouched, and no samples are stored. Task heads and new rows of a head stay as they
-    were trained. BatchNorm's running statistics follow the straight line.
+    were trained. BatchNorm's running statistics follow the straight line. It logs ``CurvaturePath/position``,
+    and as ``CurvaturePath/kept_share`` the length of the change that is left, as a share of the trained one.
 
     Args:
         position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is
@@ -33,10 +34,10 @@ class CurvaturePathPlugin(Adapter):
         weight: what the new experience counts for in that default, in earlier experiences.
         curvature: ``"kronecker"`` factors, or one of two baselines: ``"fisher_diagonal"`` gives
             Fisher-weighted averaging, and ``"identity"`` the straight line.
-        damping: what is added to every eigenvalue of a factor, whose mean is 1. More straightens the path.
-        samples: the number of an experience's samples that its curvature rests on.
-        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
-        parameters: names or patterns of the parameters to move. By default, all but the task heads.
+        damping: as for ``CurvaturePath``.
+        samples: as for ``Curvature``.
+        rank: as for ``Curvature``.
+        parameters: as for ``Curvature``.
 
     Examples:
         >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[CurvaturePathPlugin()], **options)
@@ -45,7 +46,7 @@ class CurvaturePathPlugin(Adapter):
         0.5
     """
 
-    _SETTINGS = ("position", "weight", "curvature", "damping", "samples", "rank", "parameters")
+    MEASURES = True
     _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
 
     def __init__(
@@ -53,7 +54,7 @@ class CurvaturePathPlugin(Adapter):
         *,
         position: float | None = None,
         weight: float = 1.0,
-        curvature: Curvature = "kronecker",
+        curvature: Kind = "kronecker",
         damping: float = DAMPING,
         samples: int = 2000,
         rank: int | None = RANK,
@@ -72,7 +73,7 @@ class CurvaturePathPlugin(Adapter):
         self.rank = rank
         self.parameters = as_patterns(parameters)
         self._stream()
-        self._kept: Factors = {}
+        self._kept = factors.empty()
         self._experiences = 0
         self._start: dict[str, Tensor] | None = None
 
@@ -81,6 +82,7 @@ class CurvaturePathPlugin(Adapter):
         run_before_consumers(strategy, self, FilteringPlugin)
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training_exp(strategy)
         self._start = snapshot(strategy.model) if self._experiences else None
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
@@ -103,19 +105,19 @@ class CurvaturePathPlugin(Adapter):
                     index,
                 )
                 request_final_evaluation(strategy)
-            stream.add_task(self._kept, *task)
+            self._kept = stream.with_task(self._kept, *task)
         self._experiences += 1
 
     def _stream(self) -> Stream:
         return Stream(self.curvature, self.damping, self.samples, self.rank, self.parameters)
 
     def _check(self, strategy: Strategy) -> None:
-        kronecker.check_room(
+        measuring.check_room(
             AvalancheWeights(strategy.model), self.parameters, type(self).__name__, self.rank
         )
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Saved:
         return {"kept": self._kept, "experiences": self._experiences, "start": self._start}
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         self._kept, self._experiences, self._start = data["kept"], data["experiences"], data["start"]

@@ -1,6 +1,6 @@
 """EOPC: end each experience on a path from the previous model to the new one."""
 
-from collections.abc import Sequence
+import inspect
 from dataclasses import asdict, fields, replace
 from typing import Any, Literal
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from avalanche_subspace._checks import check_choice, check_counts
 from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._state import Arguments, Saved
 from avalanche_subspace.host.exemplars import Class, Exemplars, classes_of
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
 from avalanche_subspace.host.objective import Collate
@@ -22,14 +23,9 @@ from avalanche_subspace.paths.eopc import Outcome, connect
 from avalanche_subspace.paths.pictures import Landscape
 from avalanche_subspace.paths.settings import (
     RECIPES,
-    Family,
-    HeadStart,
-    LateLoss,
-    Noise,
     PathSettings,
-    RadiusUnit,
-    Sampling,
     recipe_for,
+    with_settings,
 )
 from avalanche_subspace.plugins.base import Adapter
 from avalanche_subspace.plugins.filtering import FilteringPlugin
@@ -38,44 +34,36 @@ _PATH_SETTINGS = tuple(field.name for field in fields(PathSettings))
 
 
 class EOPCPlugin(Adapter):
-    """After each experience but the first, fit a Fourier path from the previous model to the new
-    one on the replay memory, and keep an average of points on it (Wen et al., ICML 2023).
+    """After each experience but the first, stop on a path from the previous model to the new one.
+
+    This is the method of Wen et al., "Optimizing Mode Connectivity for Class Incremental Learning" (ICML
+    2023). For each tensor, with v the previous weights, w the new ones and ωₙ = (4n + 1)·π/2, the path is
+
+        (1 − λ + Σ aₙ cos ωₙλ)·v + (λ + Σ bₙ sin ωₙλ)·w
+
+    Only a and b are fitted, on the replay memory, by steps that keep both ends exact. The loss at λ is
+    (|λ − 0.5| + 0.1) times the cross-entropy, plus 1 − the cosine to a teacher's features. Before the switch
+    point λ* it covers the old samples and the teacher is v, and from there on it is w. The model keeps the
+    average of some points around λ*. Dropout is off, and BatchNorm's statistics follow the straight line.
+
+    With ``"auto"``, the head's start and the stop are chosen on probes, which are exemplars blended with up
+    to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error. Long
+    rehearsal teaches the probes too. They then only guard the earliest stop from 0.6 on.
+
+    Classes that the memory lacks, or that come back, are drawn from the experience for the fit. iCaRL's
+    exemplars, means and teacher follow the weights that EOPC leaves, and DER's stored logits do not.
+
+    It logs ``EOPC/loss`` for each epoch of the fit. For each experience it logs ``switch_point`` (1 if it
+    kept w), ``head_starts_trained``, ``memorised``, ``relative_weight_change`` and ``memory_accuracy_…``.
 
     Args:
-        recipe: where the settings left at None come from: our ``"default"``, the ``"paper"``, or
-            its authors' ``"code"``. docs/eopc.md has the values.
-        family: ``"fourier"``, or a path to compare it with: the straight ``"line"``, a polygonal
-            ``"chain"``, a ``"bezier"`` curve, one with two bends (``"bezier2"``), a ``"simplex"``, or
-            the ``"curvature"`` path, which needs no fit. The line has done as well as any of them.
-        switch_point: λ*, from 0 (the previous model) to 1 (the new one). The loss changes from old
-            classes to all here, and the points are averaged around it. ``"auto"`` chooses it
-            for each experience, and may keep the new model.
-        head_start: the new classes' head rows at the start of the path: as ``"trained"``, as they
-            were before the experience (``"previous"``), the better of those (``"auto"``), or drawn
-            at random.
-        head_scale: the scale of the ``"uniform"`` and ``"normal"`` head starts.
-        frequencies: the number of Fourier terms.
-        epochs: passes over the memory. With 0 the path is the straight line.
-        lr: the step size for the coefficients.
-        lr_milestones: the epochs at which it is divided by ten.
-        weight_decay: decay of the coefficients.
-        gradient_clamp: the bound on each weight's gradient.
-        points: the values of λ in each step.
-        sampling: whether they are ``"random"`` or a fixed ``"grid"``.
-        late_loss: the samples in the cross-entropy from λ* on.
-        feature_weight: the weight of the cosine distance to the two end models' features.
-        area_weight: the weight of the simplex's reward for the area between its bends.
-        radius: the norm of the noise added, across the path, during the fit.
-        noise: whether that norm is exact (``"surface"``) or an upper bound (``"inside"``).
-        ensemble_points: the number of points averaged.
-        ensemble_width: the length of the interval of λ that they come from.
-        ensemble_sampling: whether they are ``"random"`` or a ``"grid"``.
-        ensemble_radius: the largest norm of the noise added to each.
-        radius_unit: whether both radii are ``"relative"`` to the norm of the weights, or ``"absolute"``.
+        recipe: where the other settings come from: our ``"default"``, the ``"paper"``, or its authors'
+            ``"code"``.
         plot_path: whether to log a figure of loss and accuracy along the path and the straight line.
         plot_plane: whether to log one of the loss on a plane, with the path on it.
         batch_size: by default, the strategy's.
         progress: whether to show a progress bar.
+        **settings: those of ``PathSettings``. Each takes the place of the recipe's value.
 
     Attributes:
         path: the latest path, or None before the first. ``path.point(at)`` gives the parameters that
@@ -90,49 +78,24 @@ class EOPCPlugin(Adapter):
         True
     """
 
-    _SETTINGS = (*_PATH_SETTINGS, "plot_path", "plot_plane", "batch_size", "progress")
     _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(
         self,
         *,
         recipe: Literal["default", "paper", "code"] = "default",
-        family: Family = "fourier",
-        switch_point: float | Literal["auto"] | None = None,
-        head_start: HeadStart | None = None,
-        head_scale: float | None = None,
-        frequencies: int | None = None,
-        epochs: int | None = None,
-        lr: float | None = None,
-        lr_milestones: Sequence[int] | None = None,
-        weight_decay: float | None = None,
-        gradient_clamp: float | None = None,
-        points: int | None = None,
-        sampling: Sampling | None = None,
-        late_loss: LateLoss | None = None,
-        feature_weight: float | None = None,
-        area_weight: float | None = None,
-        radius: float | None = None,
-        noise: Noise | None = None,
-        ensemble_points: int | None = None,
-        ensemble_width: float | None = None,
-        ensemble_sampling: Sampling | None = None,
-        ensemble_radius: float | None = None,
-        radius_unit: RadiusUnit | None = None,
         plot_path: bool = False,
         plot_plane: bool = False,
         batch_size: int | None = None,
         progress: bool = True,
+        **settings: Any,
     ) -> None:
-        given = {
-            name: value for name, value in locals().items() if name in _PATH_SETTINGS and value is not None
-        }
         super().__init__()
         check_choice("recipe", recipe, tuple(RECIPES))
         if batch_size is not None:
             check_counts(batch_size=batch_size)
-        for name, value in asdict(replace(recipe_for(recipe, family), **given)).items():
-            setattr(self, name, value)
+        given = {name: value for name, value in settings.items() if value is not None}
+        self.__dict__.update(asdict(replace(recipe_for(recipe, given.get("family", "fourier")), **given)))
         self.plot_path = plot_path
         self.plot_plane = plot_plane
         self.batch_size = batch_size
@@ -142,6 +105,9 @@ class EOPCPlugin(Adapter):
         self._seen: set[Class] = set()
         self._start: dict[str, Tensor] | None = None
         self._has_seen_batch = False
+
+    # So that help() and the runner's checks see the settings as arguments.
+    __init__.__signature__ = with_settings(inspect.signature(__init__))  # type: ignore[attr-defined]
 
     def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
         super().before_training(strategy)
@@ -192,7 +158,7 @@ class EOPCPlugin(Adapter):
         experience = strategy.clock.train_exp_counter
         for epoch, loss in enumerate(outcome.losses, start=(experience - 1) * len(outcome.losses)):
             publish(strategy, self, {"EOPC/loss": loss}, epoch)
-        values: dict[str, Any] = {}
+        values: dict[str, object] = {}
         if outcome.landscape and self.plot_path:
             values["path"] = outcome.landscape.curves_figure()
         if outcome.landscape and self.plot_plane:
@@ -201,9 +167,14 @@ class EOPCPlugin(Adapter):
             strategy, self, {f"EOPC/{name}": v for name, v in (values | outcome.values).items()}, experience
         )
 
-    def _save(self) -> dict[str, Any]:
+    def _settings(self) -> Arguments:
+        """The recipe has gone into the others."""
+        names = inspect.signature(EOPCPlugin).parameters
+        return {name: getattr(self, name) for name in names if name != "recipe"}
+
+    def _save(self) -> Saved:
         return {"seen": [list(label) for label in sorted(self._seen)], "start": self._start}
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         self._seen = {(task, label) for task, label in data["seen"]}
         self._start = data["start"]

@@ -5,8 +5,10 @@ from typing import Any, ClassVar
 from torch import nn
 
 from avalanche_subspace._checks import check_counts
-from avalanche_subspace.curvature.loaders import Data, Forward
-from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace._state import Saved
+from avalanche_subspace._weights import Patterns, as_patterns
+from avalanche_subspace.batches.loaders import Data, Forward
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
@@ -27,16 +29,18 @@ class FilteringPlugin(Adapter):
         self.parameters = as_patterns(parameters)
         self.freeze_statistics = freeze_statistics
         self.treatment: dict[str, str] = {}
-        self._state: dict[str, Any] = {"kept": {}, "treatment": {}}
+        self._state: Saved = {"kept": {}, "treatment": {}, "tasks": 0, "unmeasured": []}
         self._method: FilteringMethod | None = None
         self._frozen: list[nn.Module] = []
 
-    def remember(self, model: nn.Module, batches: Data, *, forward: Forward | None = None) -> None:
+    def remember(
+        self, model: nn.Module, batches: Data | Curvature, *, forward: Forward | None = None
+    ) -> None:
         """Protect what a pretrained model does on this data, from the first experience on.
 
         Args:
             model: the model that the strategy will train.
-            batches: any iterable of batches, such as a ``DataLoader``.
+            batches: any iterable of batches, such as a ``DataLoader``, or a ``Curvature`` of the model.
             forward: ``forward(model, batch)`` gives the outputs. By default the model gets the batch's
                 first element. A model with task heads needs it, for example to run its backbone alone.
         """
@@ -45,14 +49,14 @@ class FilteringPlugin(Adapter):
         self._keep(method)
 
     def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._frozen = [norm.eval() for norm in self._bound(strategy.model)._norms() if norm.training]
+        self._frozen = [norm.eval() for norm in self._bound(strategy.model).held_norms() if norm.training]
 
     def before_update(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._bound(strategy.model)._before_step()
+        self._bound(strategy.model).before_step()
 
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_update(strategy)
-        self._bound(strategy.model)._after_step()
+        self._bound(strategy.model).after_step()
 
     def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         while self._frozen:
@@ -63,21 +67,21 @@ class FilteringPlugin(Adapter):
         self._method = None  # Made anew, so that a setting that was changed meanwhile counts.
         method, experience = self._bound(strategy.model), strategy.clock.train_exp_counter
         with naming_the_step(strategy):
-            method._remember_task(objective_of(strategy, kwargs), experience)
+            method.remember_task(objective_of(strategy, kwargs), experience)
         self._keep(method)
-        filters, tag = method._current_filters(), method._NAME
+        filters, tag = method.current_filters(), method.NAME
         values = {f"{tag}_free_share/{name or 'model'}": each.free_share for name, each in filters.items()}
         publish(strategy, self, values | {f"{tag}/free_share": method.free_share}, experience)
 
     def _check(self, strategy: Strategy) -> None:
         if not self._state["kept"]:
-            self._bound(strategy.model)._check()
+            self._bound(strategy.model).check()
 
     def _bound(self, model: nn.Module) -> FilteringMethod:
-        if self._method is None or self._method._weights.model is not model:
-            settings = {name: getattr(self, name) for name in self._SETTINGS}
+        if self._method is None or self._method.weights.model is not model:
+            settings = self._settings()
             self._method = self._METHOD(AvalancheWeights(model), **settings)
-            self._method._restore(self._state)
+            self._method.restore(self._state)
         return self._method
 
     def _keep(self, method: FilteringMethod) -> None:
@@ -85,8 +89,8 @@ class FilteringPlugin(Adapter):
             {key: value for key, value in method.state_dict().items() if key not in ("version", "method")}
         )
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Saved:
         return self._state
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         self._state, self.treatment = data, data["treatment"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from avalanche_subspace.curvature.weights import Patterns
+from avalanche_subspace._weights import Patterns
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 from avalanche_subspace.steps.gpm import GPM, as_thresholds
 
@@ -10,18 +10,8 @@ from avalanche_subspace.steps.gpm import GPM, as_thresholds
 class GPMPlugin(FilteringPlugin):
     """Keep a basis of each layer's past inputs, and change no layer's response to it.
 
-    This is ``GPM`` for an Avalanche strategy: it remembers each experience when that ends.
-
-    Args:
-        threshold: the share of an experience's input energy that the basis must hold. A list has one
-            for each linear or convolutional layer in the model's order, and its last serves the rest.
-        samples: the number of an experience's samples that extend the basis.
-        parameters: names or patterns of the parameters to protect. By default, all but the task heads.
-        freeze_statistics: whether BatchNorm keeps, and trains with, the first experience's statistics.
-
-    Attributes:
-        treatment: for each parameter, ``"inputs"``, ``"diagonal"`` (what it had after an experience
-            is fixed) or ``"free"``. It is filled at the end of each experience.
+    This is ``GPM`` for an Avalanche strategy, with the same settings and ``treatment``. It remembers each
+    experience when that ends, and logs ``GPM/free_share`` and ``GPM_free_share/<layer>``.
 
     Examples:
         >>> plugin = GPMPlugin(threshold=0.97)
@@ -31,7 +21,6 @@ class GPMPlugin(FilteringPlugin):
         'inputs'
     """
 
-    _SETTINGS = ("threshold", "samples", "parameters", "freeze_statistics")
     _METHOD = GPM
 
     def __init__(

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from avalanche_subspace.curvature.lowrank import RANK
-from avalanche_subspace.curvature.weights import Patterns
+from avalanche_subspace._weights import Patterns
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 from avalanche_subspace.steps.protection import Protection, check_settings
 
@@ -11,23 +11,8 @@ from avalanche_subspace.steps.protection import Protection, check_settings
 class SubspaceProtectionPlugin(FilteringPlugin):
     """Keep the curvature of past experiences, and take it out of each weight change.
 
-    This is ``Protection`` for an Avalanche strategy: it remembers each experience when that ends.
-
-    Args:
-        strength: more keeps old experiences better, and learns new ones more slowly.
-        projection: ``"soft"`` divides a change along an eigenvalue λ by 1 + strength · λ. ``"hard"``
-            removes the directions with strength · λ > 1, and passes the rest whole.
-        curvature: ``"kronecker"`` factors for each layer, or the ``"hessian"``'s top k eigenpairs.
-        k: the number of those, for all past experiences together.
-        samples: the number of an experience's samples that its curvature rests on.
-        parameters: names or patterns of the parameters to protect. By default, all but the task heads.
-        freeze_statistics: whether BatchNorm keeps, and trains with, the first experience's statistics.
-        fast_kernels: for the Hessian, whether to use our quicker second derivatives of common layers.
-        rank: the number of eigenpairs that are kept of a wide factor. None keeps every factor whole.
-
-    Attributes:
-        treatment: for each parameter, ``"kronecker"``, ``"diagonal"``, ``"hessian"`` or ``"free"``.
-            It is filled at the end of each experience.
+    This is ``Protection`` for an Avalanche strategy, with the same settings and ``treatment``. It remembers
+    each experience when that ends, and logs ``Protection/free_share`` and ``Protection_free_share/<layer>``.
 
     Examples:
         >>> plugin = SubspaceProtectionPlugin()
@@ -37,17 +22,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         True
     """
 
-    _SETTINGS = (
-        "strength",
-        "projection",
-        "curvature",
-        "k",
-        "samples",
-        "parameters",
-        "freeze_statistics",
-        "fast_kernels",
-        "rank",
-    )
+    MEASURES = True
     _METHOD = Protection
 
     def __init__(

@@ -6,9 +6,12 @@ from torch import Tensor
 
 from avalanche_subspace._checks import check_counts, check_range
 from avalanche_subspace._isolation import derived_seed
-from avalanche_subspace.curvature import Subspace, krylov, sampling, spectrum
-from avalanche_subspace.curvature.subspace import blockwise_overlap
-from avalanche_subspace.curvature.weights import Patterns, as_patterns
+from avalanche_subspace._state import Arguments, Saved
+from avalanche_subspace._weights import Patterns, as_patterns
+from avalanche_subspace.curvature import Subspace
+from avalanche_subspace.curvature.hessian import krylov, sampling, spectrum
+from avalanche_subspace.curvature.hessian.operator import SamplerState
+from avalanche_subspace.curvature.hessian.subspace import blockwise_overlap
 from avalanche_subspace.host.strategy import Strategy, is_online, naming_the_step, publish
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
@@ -22,7 +25,17 @@ class HessianSpectrumPlugin(Adapter):
     """Measure the top 2k eigenpairs of the current experience's Hessian, without changing training.
 
     Beside a ``SubspaceProjectionPlugin`` it covers the same parameters, starts each solve from
-    that plugin's basis, and logs how good that basis was.
+    that plugin's basis, and logs how good that basis was. It holds about 230 vectors of the weights' size
+    for k = 10, and checks beforehand that they fit.
+
+    | Tag | Value |
+    |---|---|
+    | ``Hessian_eigenvalues_top/001``, ``Hessian_eigenvalues_next/011``, … | the eigenvalues, by rank |
+    | ``Hessian/gap``, ``Hessian/residual`` | λₖ − λₖ₊₁, and the solve's largest relative residual |
+    | ``Hessian/dominant_share`` | the share of the squared gradient in the top subspace |
+    | ``Hessian/projection_overlap`` | the projection's basis against the measured one |
+    | ``Hessian_overlap_top/Exp000``, ``Hessian_overlap_next/…`` | against that experience's first basis |
+    | ``Hessian/trace``, ``Hessian/spectral_density`` | if they are asked for |
 
     Args:
         k: the size of the top subspace. The next k pairs are measured too.
@@ -48,17 +61,6 @@ class HessianSpectrumPlugin(Adapter):
         True
     """
 
-    _SETTINGS = (
-        "k",
-        "every",
-        "samples",
-        "parameters",
-        "tolerance",
-        "max_bases",
-        "trace",
-        "density",
-        "fast_kernels",
-    )
     _NEEDS = (Need.STEPS,)
 
     def __init__(
@@ -91,7 +93,7 @@ class HessianSpectrumPlugin(Adapter):
         self.basis: Subspace | None = None
         self._first_bases: dict[int, dict[str, Blocks]] = {}
         self._hessians: sampling.CurrentSampler | None = None
-        self._resumed: dict[str, Any] | None = None
+        self._resumed: SamplerState | None = None
         self._gradient: Tensor | None = None
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
@@ -115,7 +117,7 @@ class HessianSpectrumPlugin(Adapter):
         super().after_training_exp(strategy)
         if (self.trace or self.density) and (self._hessians or not is_online(strategy)):
             hessian = self._sampler(strategy, kwargs).fixed()
-            values: dict[str, Any] = {}
+            values: dict[str, object] = {}
             if self.trace:
                 values["Hessian/trace"] = spectrum.trace(hessian)
             if self.density:
@@ -134,7 +136,7 @@ class HessianSpectrumPlugin(Adapter):
         projection = _projection(strategy)
         return self.parameters or (projection.parameters if projection else None)
 
-    def _sampler(self, strategy: Strategy, train_arguments: dict[str, Any]) -> sampling.ObjectiveSampler:
+    def _sampler(self, strategy: Strategy, train_arguments: Arguments) -> sampling.ObjectiveSampler:
         if self._hessians is None:
             objective, weights = objective_of(strategy, train_arguments), AvalancheWeights(strategy.model)
             seed, patterns = (
@@ -178,14 +180,14 @@ class HessianSpectrumPlugin(Adapter):
             if name in first
         }
 
-    def _save(self) -> dict[str, Any]:
+    def _save(self) -> Saved:
         sampler = self._hessians.state_dict() if self._hessians else self._resumed
         basis = sampling.save_basis(self.basis)
         return {"basis": basis, "first_bases": self._first_bases, "sampler": sampler}
 
-    def _load(self, data: dict[str, Any]) -> None:
+    def _load(self, data: Saved) -> None:
         self.basis = sampling.load_basis(data["basis"])
-        self._resumed = data.get("sampler")
+        self._resumed = data["sampler"]
         self._first_bases = data["first_bases"]
 
 

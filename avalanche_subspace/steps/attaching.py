@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from avalanche_subspace.curvature.weights import Patterns, Weights, as_patterns
+from avalanche_subspace._weights import Patterns, Weights, as_patterns
 
 
 class Handle:
@@ -29,11 +29,11 @@ class Handle:
 
 
 class StepMethod:
-    """A host calls ``_before_step`` and ``_after_step`` around each update. ``attach`` is the plain host."""
+    """A host calls ``before_step`` and ``after_step`` around each update. ``attach`` is the plain host."""
 
     def __init__(self, model: Any, parameters: Patterns) -> None:
-        self._weights = Weights.of(model)
-        self._weights.check_whole()
+        self.weights = Weights.of(model)
+        self.weights.check_whole()
         self.parameters = as_patterns(parameters)
         self._attachments = 0
         self._in_step = False
@@ -43,7 +43,7 @@ class StepMethod:
 
         Wrappers such as Lookahead and Accelerate's are welcome, and each update is treated once.
         """
-        self._weights.check_whole()
+        self.weights.check_whole()
         if not callable(getattr(optimizer, "step", None)) or not hasattr(optimizer, "param_groups"):
             raise TypeError(f"attach() takes an optimiser, not a {type(optimizer).__name__}")
         self._check_holds_weights(optimizer)
@@ -56,10 +56,10 @@ class StepMethod:
         self._attachments_changed()
         return Handle(undo)
 
-    def _before_step(self) -> None:
+    def before_step(self) -> None:
         raise NotImplementedError
 
-    def _after_step(self) -> None:
+    def after_step(self) -> None:
         raise NotImplementedError
 
     def _attachments_changed(self) -> None:
@@ -71,7 +71,7 @@ class StepMethod:
 
     def _check_holds_weights(self, optimizer: Any) -> None:
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if held.isdisjoint(map(id, self._weights.chosen(self.parameters).values())):
+        if held.isdisjoint(map(id, self.weights.chosen(self.parameters).values())):
             raise ValueError(
                 f"This {type(optimizer).__name__} holds none of the weights that {type(self).__name__} "
                 "covers, so its steps would go unchecked. It may belong to another copy of the model, or "
@@ -87,13 +87,13 @@ class StepMethod:
             # GradScaler leaves it to a fused optimiser to skip the step.
             if not active or self._in_step or getattr(optimizer, "found_inf", None):
                 return inner(*arguments, **keywords)
-            self._before_step()
+            self.before_step()
             self._in_step = True
             try:
                 return inner(*arguments, **keywords)
             finally:
                 self._in_step = False
-                self._after_step()
+                self.after_step()
 
         def undo() -> None:
             nonlocal active

@@ -6,11 +6,12 @@ from typing import Protocol
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, unflatten, widened
-from avalanche_subspace.curvature import lowrank
-from avalanche_subspace.curvature.bases import Basis, Gain, KroneckerMap, eigenbasis, joint_basis
-from avalanche_subspace.curvature.layers import Layer
-from avalanche_subspace.curvature.lora import LoRA
-from avalanche_subspace.curvature.lowrank import Factor
+from avalanche_subspace.curvature.kronecker import lowrank
+from avalanche_subspace.curvature.kronecker.bases import Basis, Gain, KroneckerMap, joint_basis
+from avalanche_subspace.curvature.kronecker.curvature import LayerCurvature
+from avalanche_subspace.curvature.kronecker.layers import Layer
+from avalanche_subspace.curvature.kronecker.layers.lora import LoRA
+from avalanche_subspace.curvature.kronecker.lowrank import Factor
 
 
 class Filter(Protocol):
@@ -26,8 +27,8 @@ class KroneckerFilter:
 
     kind = "kronecker"
 
-    def __init__(self, layer: Layer, outputs: Factor, inputs: Factor, gain: Gain) -> None:
-        self._map = KroneckerMap(eigenbasis(outputs), eigenbasis(inputs), gain)
+    def __init__(self, curvature: LayerCurvature, gain: Gain) -> None:
+        self._map, layer = KroneckerMap(*curvature.bases(), gain), curvature.layer
         self._layer, self.parameters = layer, layer.parameters
         self.free_share = self._map.passing_share(*layer.shape[1:])
 
@@ -45,9 +46,9 @@ class LoRAFilter:
     kind = "kronecker"
     _DAMPING = 1e-4
 
-    def __init__(self, adapter: LoRA, outputs: Factor, inputs: Factor, gain: Gain) -> None:
-        self._outputs, self._inputs, self._gain = outputs, inputs, gain
-        self._left, self._right = eigenbasis(outputs), eigenbasis(inputs)
+    def __init__(self, adapter: LoRA, curvature: LayerCurvature, gain: Gain) -> None:
+        self._outputs, self._inputs, self._gain = curvature.outputs, curvature.inputs, gain
+        self._left, self._right = curvature.bases()
         self.parameters = [adapter.down, adapter.up]
         self.free_share = KroneckerMap(self._left, self._right, gain).passing_share(
             self._left.side, self._right.side

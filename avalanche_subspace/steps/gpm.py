@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_range
 from avalanche_subspace._flat import cast_like, grown, in_double, widened
-from avalanche_subspace.curvature import factors
-from avalanche_subspace.curvature.layers import factorable_layers
-from avalanche_subspace.curvature.loaders import Forward
-from avalanche_subspace.curvature.objective import Objective
-from avalanche_subspace.curvature.weights import Patterns, are_built
-from avalanche_subspace.steps.filtering import FilteringMethod
+from avalanche_subspace._weights import Patterns, are_built
+from avalanche_subspace.batches.loaders import Forward
+from avalanche_subspace.batches.objective import Objective
+from avalanche_subspace.curvature.kronecker import factors, lowrank, measuring
+from avalanche_subspace.curvature.kronecker.curvature import Curvature
+from avalanche_subspace.curvature.kronecker.layers import as_layer, factorable_layers
+from avalanche_subspace.steps.filtering import FilteringMethod, Kept
 from avalanche_subspace.steps.filters import DiagonalFilter, Filter, InputFilter
 
 
@@ -55,7 +56,7 @@ class GPM(FilteringMethod):
         True
     """
 
-    _NAME = "GPM"
+    NAME = "GPM"
 
     def __init__(
         self,
@@ -70,35 +71,44 @@ class GPM(FilteringMethod):
         super().__init__(model, samples, parameters, freeze_statistics, forward)
         self.threshold = as_thresholds(threshold)
 
-    def _check(self) -> None:
-        super()._check()
-        chosen = self._weights.chosen(self.parameters)
+    def check(self) -> None:
+        super().check()
+        chosen = self.weights.chosen(self.parameters)
         if not are_built(chosen.values()):
             return
-        if not (layers := factorable_layers(self._weights, chosen)):
+        if not (layers := factorable_layers(self.weights, chosen)):
             raise ValueError("GPM found no linear or convolutional layer to protect")
         if len(self.threshold) > max(len(layers), 2):
             raise ValueError(
                 f"threshold has {len(self.threshold)} values, for the layers {', '.join(layers)}"
             )
 
-    def _remember(self, objective: Objective, seed: int) -> None:
-        moments, layers = self._moments(objective, seed), self._kept.setdefault("layers", {})
+    def _with_task(self, task: Objective | Curvature, seed: int) -> Kept:
+        if isinstance(task, Curvature):
+            raise ValueError("GPM extends its basis by each task's whole inputs, so it needs batches")
+        layers, fixed = dict(self._kept.get("layers", {})), dict(self._kept.get("fixed", {}))
+        with_bias = frozenset(name for name, kept in layers.items() if kept["bias"])
+        request = measuring.Request(self.samples, self.parameters and tuple(self.parameters), None, with_bias)
+        moments = measuring.measure(task, self.weights, request, seed)
         for index, (name, layer) in enumerate(moments.layers.items()):
             energy = moments.inputs[name]
-            kept = layers.setdefault(name, {"bias": layer.bias, "projector": torch.zeros_like(energy)})
-            factors.make_room_for_bias(kept, "projector", layer)
+            kept = layers.get(name, {"bias": layer.bias, "projector": torch.zeros_like(energy)})
+            projector = lowrank.whole(factors.with_bias(kept["projector"], kept["bias"], layer.bias))
             threshold = self.threshold[min(index, len(self.threshold) - 1)]
-            kept["projector"] = _extended(grown(kept["projector"], energy.shape), energy, threshold)
-        used = self._weights.by_group({name: d[None] > 0 for name, d in moments.diagonal.items()})
-        fixed = self._kept.setdefault("fixed", {})
+            projector = _extended(grown(projector, energy.shape), energy, threshold)
+            layers[name] = {"bias": layer.bias, "projector": projector}
+        used = self.weights.by_group({name: d[None] > 0 for name, d in moments.diagonal.items()})
         for name, [mask] in used.items():
             fixed[name] = mask | grown(fixed.get(name, mask), mask.shape).to(mask)
+        return {"layers": layers, "fixed": fixed}
 
     def _make_filters(self) -> dict[str, Filter]:
         filters: dict[str, Filter] = {}
-        for name, whole, kept in factors.live_layers(self._kept, self._weights):
-            layer, columns = whole.trainable()
+        modules = self.weights.modules()
+        for name, kept in self._kept.get("layers", {}).items():
+            if not (whole := as_layer(modules.get(name), kept["bias"])):
+                continue
+            layer, columns = whole.only(lambda parameter: parameter.requires_grad)
             if layer.parameters:
                 count, _, side = whole.shape
                 projector = grown(kept["projector"], (count, side, side)).to(layer.module.weight.device)
@@ -107,7 +117,7 @@ class GPM(FilteringMethod):
                     part = projector[:, columns, columns]
                     projector = _extended(torch.zeros_like(part), part, threshold=1.0)
                 filters[name] = InputFilter(layer, projector)
-        groups = self._weights.groups()
+        groups = self.weights.groups()
         for name, mask in self._kept.get("fixed", {}).items():
             if name in groups:
                 parameters, shape = groups[name]

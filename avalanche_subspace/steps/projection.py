@@ -1,17 +1,20 @@
 """Keep each weight change inside, or out of, the Hessian's top subspace."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_choice, check_counts
 from avalanche_subspace._flat import assign, flatten, unflatten, widened
-from avalanche_subspace._isolation import derived_seed, full_precision, private_randomness
-from avalanche_subspace.curvature import Lanczos, Solver, Subspace, Tracker, sampling
-from avalanche_subspace.curvature.loaders import Criterion, Data, Forward, as_objective
-from avalanche_subspace.curvature.objective import Objective
-from avalanche_subspace.curvature.weights import Patterns, Weights
+from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._precision import full_precision
+from avalanche_subspace._weights import Patterns, Weights
+from avalanche_subspace.batches.loaders import Criterion, Data, Forward, as_objective
+from avalanche_subspace.batches.objective import Objective
+from avalanche_subspace.curvature import Lanczos, Solver, Subspace, Tracker
+from avalanche_subspace.curvature.hessian import sampling
+from avalanche_subspace.curvature.hessian.operator import SamplerState
 from avalanche_subspace.steps.attaching import StepMethod
 
 _SOLVERS = {"track": Tracker, "lanczos": Lanczos}
@@ -30,6 +33,11 @@ def checked_solver(subspace: str, k: int, samples: int, solver: SolverChoice) ->
 
 class SubspaceProjection(StepMethod):
     """Project every step of an optimiser with the Hessian of the task in training.
+
+    This is the method of Asadli et al., "Does Catastrophic Forgetting Happen in Tiny Subspaces?". Both the
+    gradient and the weight change are projected, so the constraint holds under momentum and Adam. Bulk
+    steps let the top eigenvalues grow, so a rate that suits plain SGD can diverge. With the tracker it
+    holds about 160 vectors of the weights' size for k = 10, and checks beforehand that they fit.
 
     Args:
         model: the model in training.
@@ -74,7 +82,7 @@ class SubspaceProjection(StepMethod):
         self.samples = samples
         self.fast_kernels = fast_kernels
         self.basis: Subspace | None = None
-        self._hessians: sampling.CurrentSampler | None = None
+        self.hessians: sampling.CurrentSampler | None = None
         self._tasks = 0
         self._before = torch.empty(0)
 
@@ -89,33 +97,31 @@ class SubspaceProjection(StepMethod):
             criterion: ``criterion(outputs, targets)`` gives the loss. By default it is the output's own
                 ``loss``, or else the cross-entropy.
         """
-        self._check()
+        self.check()
         seed = derived_seed("projection", self._tasks)
         with private_randomness(seed):
-            objective = as_objective(batches, self._weights, self.samples, forward, criterion)
-        self._follow(objective, seed)
+            objective = as_objective(batches, self.weights, self.samples, forward, criterion)
+        self.follow_objective(objective, seed)
         self._tasks += 1
 
-    def _follow(self, objective: Objective, seed: int, resumed: dict[str, Any] | None = None) -> None:
-        self._hessians = sampling.CurrentSampler(
-            objective, self._weights, self.parameters, self, seed, resumed
-        )
+    def follow_objective(self, objective: Objective, seed: int, resumed: SamplerState | None = None) -> None:
+        self.hessians = sampling.CurrentSampler(objective, self.weights, self.parameters, self, seed, resumed)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         held = getattr(self.solver, "vectors_held", lambda k: 2 * k)(self.k)
-        sampling.check_room(self._weights, self.parameters, self.k, held + self.k)
+        sampling.check_room(self.weights, self.parameters, self.k, held + self.k)
 
-    def _before_step(self) -> None:
-        self._solve()
-        self._project_gradient()
+    def before_step(self) -> None:
+        self.solve()
+        self.project_gradient()
 
-    def _solve(self) -> None:
-        if self._hessians is None:
+    def solve(self) -> None:
+        if self.hessians is None:
             raise RuntimeError(
                 "SubspaceProjection has no data yet. Call follow(batches) before the first step."
             )
-        sampler = self._hessians.get()
-        with full_precision(self._weights.device):
+        sampler = self.hessians.get()
+        with full_precision(self.weights.device):
             basis = self.solver.solve(sampler, self.k)
         expected = (self.k, sum(parameter.numel() for parameter in sampler.parameters.values()))
         if basis.vectors.shape != expected:
@@ -123,7 +129,7 @@ class SubspaceProjection(StepMethod):
         self.basis, self._sampler = sampler.named(basis), sampler
 
     @torch.no_grad()
-    def _project_gradient(self) -> None:
+    def project_gradient(self) -> None:
         # Projected too, so that momentum and Adam's scales are built from the part that is kept.
         parameters = list(self._sampler.parameters.values())
         gradients = unflatten(self._kept(self._sampler.gradient()), parameters)
@@ -135,7 +141,7 @@ class SubspaceProjection(StepMethod):
         self._before = widened(flatten(parameters))
 
     @torch.no_grad()
-    def _after_step(self) -> None:
+    def after_step(self) -> None:
         parameters = list(self._sampler.parameters.values())
         change = widened(flatten(parameters)).sub_(self._before)
         assign(parameters, self._before.add_(self._kept(change)))

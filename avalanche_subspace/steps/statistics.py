@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from avalanche_subspace.curvature.weights import Weights, matches
+from avalanche_subspace._weights import Weights, matches
 
 
 def norms_to_hold(

@@ -28,7 +28,7 @@ class AANet(PODNet):
         self.aggregation_lr = aggregation_lr
 
     @classmethod
-    def _continuing(cls, podnet: PODNet, aggregation_lr: float) -> "AANet":
+    def continuing(cls, podnet: PODNet, aggregation_lr: float) -> "AANet":
         """The two strategies train the same first experience, so one can take over from the other."""
         strategy: Any = cls.__new__(cls)
         vars(strategy).update(vars(podnet), aggregation_lr=aggregation_lr)

@@ -17,19 +17,27 @@ from torch import Tensor, nn
 from avalanche_subspace._checks import check_choice, check_counts
 from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
+from avalanche_subspace._precision import fast_dtype
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.curvature.kernels import fast_dtype
+from avalanche_subspace.batches.outputs import UNSEEN
 from avalanche_subspace.host.faults import request_final_evaluation
-from avalanche_subspace.host.strategy import position, publish
-from avalanche_subspace.models.incremental import UNSEEN, IncrementalNetwork, Outputs
-from avalanche_subspace.parallel.rows import by_rows, mean_by_rows
+from avalanche_subspace.host.strategy import position, publish, team_of
+from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 from avalanche_subspace.strategies.herding import class_means, herd
 from avalanche_subspace.strategies.loading import Batches
 
 
 class ExemplarStrategy(ResumableStrategy):
-    """The arguments are Avalanche's usual ones, and these.
+    """What PODNet, AANet and DyTox share. Each experience must bring new class ids only.
+
+    The model is copied as the teacher, and its head gains a block. It trains on the new data and the memory,
+    herds the new exemplars, and finetunes its head on the memory. The finetune calls no plugins. If a plugin
+    then moves the weights, as EOPC does, the exemplars are herded again. The Hessian that plugins see is
+    that of the classification loss, without distillation.
+
+    Unlike the code of Wen et al., this jitters brightness once, mirrors no test image, imprints proxies
+    from plain images, and has no MixUp. The arguments are Avalanche's usual ones, and these.
 
     Args:
         first_epochs: the epochs of the first experience, by default ``train_epochs``.
@@ -177,11 +185,11 @@ class ExemplarStrategy(ResumableStrategy):
     # The loop.
 
     @property
-    def _main_epochs(self) -> int:
+    def main_epochs(self) -> int:
         return self.first_epochs if self.teacher is None else self.train_epochs
 
-    def _epoch_count(self) -> int:
-        return self._main_epochs + (0 if self.teacher is None else self.finetune_epochs)
+    def epoch_count(self) -> int:
+        return self.main_epochs + (0 if self.teacher is None else self.finetune_epochs)
 
     def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
         if repeated := sorted(set(classes) & set(self.model.class_ids.tolist())):
@@ -194,7 +202,7 @@ class ExemplarStrategy(ResumableStrategy):
         super()._begin_experience(classes, **kwargs)
 
     def _run_epoch(self, **kwargs: Any) -> None:
-        if self.epochs_done >= self._main_epochs:
+        if self.epochs_done >= self.main_epochs:
             self._finetune_epoch()
             return
         if not self.dataloader:
@@ -207,15 +215,17 @@ class ExemplarStrategy(ResumableStrategy):
                 self.training_epoch(**kwargs)
                 self._after_training_epoch(**kwargs)
         if self._stop_training:
-            self._stop_training, self.epochs_done = False, self._main_epochs - 1
-        if self.epochs_done == self._main_epochs - 1:
+            self._stop_training, self.epochs_done = False, self.main_epochs - 1
+        if self.epochs_done == self.main_epochs - 1:
             self._end_main_phase()
 
     def _before_backward(self, **kwargs: Any) -> None:
         outputs, self._outputs = self._outputs, None
         if self.teacher is not None and outputs is not None:
             # With several processes, the outputs are those of this one's rows.
-            self.loss += mean_by_rows(partial(self._distil, outputs), self.mb_x, self.mb_y)
+            self.loss += team_of(self).mean_by_rows(
+                self.model, partial(self._distil, outputs), self.mb_x, self.mb_y
+            )
         super()._before_backward(**kwargs)
 
     def _distil(self, outputs: Outputs, x: Tensor, labels: Tensor) -> Tensor:
@@ -236,14 +246,14 @@ class ExemplarStrategy(ResumableStrategy):
         with _without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
             for x, labels, *_ in self._batches(self.replay_memory(), shuffle=True):
                 self.optimizer.zero_grad()
-                scores = by_rows(lambda rows: self._run_fast(self.model, rows).scores, x)
+                scores = team_of(self).by_rows(
+                    self.model, lambda rows: self._run_fast(self.model, rows).scores, x
+                )
                 self.loss = self._classification(scores, self.model.columns(labels))
                 self.backward()
                 self.optimizer_step()
                 losses.append(self.loss.detach())
-        step = (
-            (self.clock.train_exp_counter - 1) * self.finetune_epochs + self.epochs_done - self._main_epochs
-        )
+        step = (self.clock.train_exp_counter - 1) * self.finetune_epochs + self.epochs_done - self.main_epochs
         publish(self, self, {"Finetune/loss": torch.stack(losses).mean().item()}, step)
 
     def _end_experience(self, **kwargs: Any) -> None:
@@ -284,7 +294,7 @@ class ExemplarStrategy(ResumableStrategy):
 
     def _batches(self, dataset: Any, *, shuffle: bool = False) -> Batches:
         size = self.train_mb_size if shuffle else self.eval_mb_size
-        return Batches(dataset, size, self.device, shuffle, workers=self.num_workers)
+        return Batches(dataset, size, self.device, shuffle, workers=self.num_workers, team=team_of(self))
 
     @torch.no_grad()
     def _features(self, dataset: Any, *, mirrored: bool = False) -> tuple[Tensor, Tensor]:
@@ -293,7 +303,9 @@ class ExemplarStrategy(ResumableStrategy):
         with frozen(self.model), private_randomness(derived_seed("features", self.clock.train_exp_counter)):
             for x, y, *_ in with_progress(self._batches(dataset), "Features"):
                 x = x.flip(-1) if mirrored else x
-                features.append(by_rows(lambda rows: self.model(rows, details=True).features, x))
+                features.append(
+                    team_of(self).by_rows(self.model, lambda rows: self.model(rows, details=True).features, x)
+                )
                 labels.append(y)
         if not (joined := torch.cat(features)).isfinite().all():
             raise FloatingPointError(

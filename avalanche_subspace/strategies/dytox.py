@@ -19,7 +19,7 @@ class DyTox(ExemplarStrategy):
     """Replay with a task token and a head for each experience, for a ``DyToxTransformer``.
 
     Each experience starts the optimiser afresh, warms up to its rate, and lowers it along a cosine.
-    The defaults are those for CIFAR-100. docs/strategies.md lists the arguments that it shares.
+    The defaults are those for CIFAR-100. It also takes ``ExemplarStrategy``'s arguments.
 
     Args:
         warmup_epochs: the epochs in which the rate rises.
@@ -84,7 +84,7 @@ class DyTox(ExemplarStrategy):
     def _learning_rate(self, peak: float) -> float:
         if self.epochs_done < self.warmup_epochs:
             return WARMUP_START_LR + (peak - WARMUP_START_LR) * self.epochs_done / self.warmup_epochs
-        cosine = (1 + math.cos(math.pi * self.epochs_done / self._main_epochs)) / 2
+        cosine = (1 + math.cos(math.pi * self.epochs_done / self.main_epochs)) / 2
         return self.final_lr + (peak - self.final_lr) * cosine
 
     def _fixed_in_training(self) -> Iterable[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 from avalanche.training.templates import SupervisedTemplate
 
 from avalanche_subspace._checks import check_counts
-from avalanche_subspace._state import STATE_VERSION, check_version
+from avalanche_subspace._state import STATE_VERSION, Saved, check_version
 
 
 class ResumableStrategy(SupervisedTemplate):
@@ -36,7 +36,7 @@ class ResumableStrategy(SupervisedTemplate):
             self._epochs_allowed = None
         return not self._classes_in_progress
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: Saved) -> None:
         check_version(self, state["_state_version"])
         self.__dict__.update(state)
 
@@ -44,7 +44,7 @@ class ResumableStrategy(SupervisedTemplate):
         self._classes_in_progress = classes
         super()._before_training_exp(**kwargs)
 
-    def _epoch_count(self) -> int:
+    def epoch_count(self) -> int:
         raise NotImplementedError
 
     def _run_epoch(self, **kwargs: Any) -> None:
@@ -67,13 +67,13 @@ class ResumableStrategy(SupervisedTemplate):
             )
 
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
-        last = self.epochs_done + (self._epochs_allowed or self._epoch_count())
-        while self.epochs_done < min(last, self._epoch_count()):
+        last = self.epochs_done + (self._epochs_allowed or self.epoch_count())
+        while self.epochs_done < min(last, self.epoch_count()):
             self._run_epoch(**kwargs)
             self.epochs_done += 1
 
     def _after_training_exp(self, **kwargs: Any) -> None:
-        if self.epochs_done >= self._epoch_count():
+        if self.epochs_done >= self.epoch_count():
             self._end_experience(**kwargs)
             self.epochs_done, self._classes_in_progress = 0, []
 

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 
 from avalanche_subspace._isolation import derived_seed
 from avalanche_subspace.host.batches import is_batchable, read_batch
-from avalanche_subspace.parallel.rows import joined
-from avalanche_subspace.parallel.team import Team, current_team
+from avalanche_subspace.parallel import ALONE, Team
 from avalanche_subspace.strategies.loader_pool import read_in_pool
 
 
@@ -29,6 +28,7 @@ class Batches:
     shuffle: bool = False
     repeats: int = 1
     workers: int = 0
+    team: Team = ALONE
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.size)
@@ -37,7 +37,7 @@ class Batches:
         count = len(self.dataset)
         order = torch.randperm(count) if self.shuffle else torch.arange(count)
         groups = order.repeat_interleave(self.repeats)[:count].split(self.size)
-        if (team := current_team()).size > 1 and self.workers and not is_batchable(self.dataset):
+        if (team := self.team).size > 1 and self.workers and not is_batchable(self.dataset):
             return self._read_together(groups, team)
         return map(self._on_device, self._read(groups))
 
@@ -48,7 +48,7 @@ class Batches:
         """Decoding files is slower than sending them, so each process reads its share of each batch."""
         shares = [team.share_of(group) if team.rank < len(group) else group[:1] for group in groups]
         for group, batch in zip(groups, self._read(shares, team.rank), strict=True):
-            yield [joined(part, len(group), team) for part in self._on_device(batch)]
+            yield [team.joined(part, len(group)) for part in self._on_device(batch)]
 
     def _read(self, groups: Sequence[Tensor], process: int = 0) -> Any:
         if is_batchable(self.dataset):

@@ -20,7 +20,7 @@ class PODNet(ExemplarStrategy):
     """Replay with distillation of pooled feature maps, for a ``PODResNet``.
 
     Each experience starts the optimiser afresh, and lowers its rate to 0 along a cosine. The
-    defaults are those for CIFAR-100. docs/strategies.md lists the arguments that it shares.
+    defaults are those for CIFAR-100. It also takes ``ExemplarStrategy``'s arguments.
 
     Args:
         flat_weight: the weight of the distillation of the final features.
@@ -72,7 +72,7 @@ class PODNet(ExemplarStrategy):
         return math.sqrt(len(self.model.class_ids) / len(self._classes_in_progress)) * (flat + spatial)
 
     def _learning_rate(self, peak: float) -> float:
-        return peak * (1 + math.cos(math.pi * self.epochs_done / self._main_epochs)) / 2
+        return peak * (1 + math.cos(math.pi * self.epochs_done / self.main_epochs)) / 2
 
     def _fixed_in_training(self) -> Iterable[Tensor]:
         return list(self.model.proxies)[:-1]

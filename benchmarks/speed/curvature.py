@@ -1,6 +1,6 @@
 """The tracker beside other ways to keep a Hessian's top subspace current. Run it on an idle machine.
 
-python -m benchmarks.speed.curvature [mlp] [cnn] [interval] [scaling] [resnets] [whole_run] [--output DIR]
+python -m benchmarks.speed.curvature [mlp] [cnn] [interval] [--output DIR]
 
 It needs Linux, for peak memory, and the extra [peers].
 """
@@ -19,20 +19,15 @@ import numpy as np
 import pyhessian
 import torch
 import torch.nn.functional as F
-from avalanche.benchmarks import PermutedMNIST, SplitCIFAR10, SplitCIFAR100
-from avalanche.logging import BaseLogger
-from avalanche.models.resnet32 import resnet32
-from avalanche.training import Naive
-from avalanche.training.plugins import EvaluationPlugin
+from avalanche.benchmarks import PermutedMNIST, SplitCIFAR100
 from curvlinops import HessianLinearOperator
 from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
 from torch import Tensor, nn
-from torchvision.models import resnet18
 
-from avalanche_subspace import SubspaceProjectionPlugin
 from avalanche_subspace._flat import flatten
-from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker, krylov
-from avalanche_subspace.host.batches import read_batch, whole_batch_loading
+from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker
+from avalanche_subspace.curvature.hessian import krylov
+from avalanche_subspace.host.batches import read_batch
 from avalanche_subspace.models import CNN, MLP
 from benchmarks.common import measured, run_studies, seconds
 
@@ -247,91 +242,6 @@ def interval(every: int = 16) -> dict[str, Any]:
     }
 
 
-def scaling() -> list[dict[str, float]]:
-    """One round of the tracker and its peak memory, at ten times the weights and ten times k."""
-    rows = []
-    for width, k in ((100, 10), (640, 10), (100, 100)):
-        problem, tracker = permuted_mnist(width), Tracker(max_interval=1)
-        track = partial(tracker.solve, problem.sampler(SAMPLES, 0), k)
-        _, start_seconds, megabytes = measured(track)
-        weights = flatten(problem.parameters().values())
-        rows.append(
-            {
-                "weights": len(weights),
-                "k": k,
-                "start_seconds": start_seconds,
-                "round_seconds": min(seconds(track) for _ in range(4)),
-                "peak_megabytes": megabytes,
-                "estimated_megabytes": (tracker.vectors_held(k) + k) * weights.nbytes / 1e6,
-            }
-        )
-    return rows
-
-
-def resnets() -> dict[str, Any]:
-    """On CIFAR-10 at the initial weights, with few samples: a converged solve would take hours."""
-    dataset = SplitCIFAR10(1, seed=0).train_stream[0].dataset
-    x, y, *_ = read_batch(dataset, torch.randperm(len(dataset))[:BATCH])
-    results = {}
-    for name, model in (("resnet32", resnet32(num_classes=10)), ("resnet18", resnet18(num_classes=10))):
-        with torch.no_grad():
-            for _ in range(20):  # BatchNorm's statistics must fit the data before they are frozen.
-                model(x[:32])
-        problem = Problem(model.eval(), [dataset] * 2, 0.0, False, [], [])
-        results[name] = _single_steps(problem, x, y)
-    return results
-
-
-def _single_steps(problem: Problem, x: Tensor, y: Tensor) -> dict[str, float]:
-    model, vector = problem.model, torch.randn_like(flatten(problem.parameters().values()))
-    theirs = hessian_eigenthings.HessianOperator(
-        model, [(x, y)], hessian_eigenthings.supervised_loss(F.cross_entropy)
-    )
-    ours = problem.sampler(BATCH, 0).fixed()
-    timed = {
-        "gradient_seconds": lambda: torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()]),
-        "hessian_eigenthings_product_seconds": lambda: theirs @ vector,
-        "our_product_seconds": lambda: ours @ vector,
-    }
-    row = {name: min(seconds(function) for _ in range(2)) for name, function in timed.items()}
-    # A round takes 256 samples, its smallest batch.
-    track = partial(Tracker().solve, problem.sampler(32, 0), K)
-    _, start_seconds, megabytes = measured(track)
-    return row | {
-        "weights": len(vector),
-        "start_seconds_on_32_samples": start_seconds,
-        "start_peak_megabytes": megabytes,
-        "next_step_seconds": seconds(track),
-    }
-
-
-def whole_run() -> dict[str, float]:
-    """Seconds to train the full Permuted MNIST protocol: plain SGD in stock Avalanche, and our bulk SGD.
-
-    Plain SGD does the same work in each of the ten tasks, so it is timed on two.
-    """
-    stream = PermutedMNIST(10, seed=0, train_transform=None, eval_transform=None).train_stream
-
-    def train(tasks: int, *plugins: Any) -> float:
-        model = MLP()
-        strategy = Naive(
-            model=model,
-            optimizer=torch.optim.SGD(model.parameters(), lr=0.01),
-            train_mb_size=BATCH,
-            train_epochs=EPOCHS,
-            plugins=list(plugins),
-            evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
-        )
-        return seconds(partial(strategy.train, stream[:tasks]))
-
-    stock = 5 * train(2)
-    with whole_batch_loading():
-        bulk = train(10, SubspaceProjectionPlugin("bulk", k=K))
-    return {"stock_sgd": stock, "bulk": bulk, "ratio": bulk / stock}
-
-
 if __name__ == "__main__":
     studies = {"mlp": lambda: compare(permuted_mnist()), "cnn": lambda: compare(split_cifar100())}
-    run_studies(
-        "curvature", studies | {f.__name__: f for f in (interval, scaling, resnets, whole_run)}, __doc__
-    )
+    run_studies("curvature", studies | {"interval": interval}, __doc__)

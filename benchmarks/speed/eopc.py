@@ -24,7 +24,7 @@ from benchmarks.pairs import CPU, compare, podnet_pairs, settings
 def epoch() -> dict[str, float]:
     """Seconds for an epoch of the second experience, with its teacher and memory: the median of three."""
     podnet = settings("cifar100_podnet_cpu", "podnet")
-    first, second = build_streams(podnet["benchmark"], 0).train[:2]
+    first, second = build_streams(podnet.benchmark, 0).train[:2]
     ours, stock = (build_strategy(podnet, CPU, BaseLogger()) for _ in range(2))
     stock.mixed_precision = False
     stock.model.to(memory_format=torch.contiguous_format)

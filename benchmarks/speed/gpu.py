@@ -32,12 +32,12 @@ def milliseconds(function: Callable[[], Any], repeats: int) -> float:
 def podnet() -> dict[str, Any]:
     """Milliseconds for a step in the second experience of cifar100_podnet_full, with its teacher."""
     method = settings("cifar100_podnet_full", "podnet", "training.first_epochs=1")
-    first, second = build_streams(method["benchmark"], 0).train[:2]
+    first, second = build_streams(method.benchmark, 0).train[:2]
     graphed = {"type": "benchmarks.studies.graphed.GraphedPODNet"}
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name()}
     kinds = {"PODNet": {"type": "PODNet"}, "graphs": graphed, "fused graphs": graphed | {"fused": True}}
     for name, kind in kinds.items():
-        strategy = build_strategy(method | {"strategy": kind}, GPU, BaseLogger())
+        strategy = build_strategy(method.but(strategy=kind), GPU, BaseLogger())
         strategy.train(with_dataset(first, first.dataset.subset(range(0, len(first.dataset), 10))))
         epoch = milliseconds(partial(strategy.train_for, second, 1), 3)
         results[name] = epoch / -(-len(strategy.adapted_dataset) // strategy.train_mb_size)

@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m benchmarks.speed.processes resnet [-
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -22,14 +23,16 @@ from torch.utils.data import TensorDataset
 
 from avalanche_subspace import Protection
 from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.loaders import LoaderObjective
+from avalanche_subspace.batches.objective import Samples
 from avalanche_subspace.curvature import Hessian
-from avalanche_subspace.curvature.objective import Samples
-from avalanche_subspace.curvature.second_order import SecondOrderLoss
+from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
 from avalanche_subspace.experiments.launch.processes import joined_processes
 from avalanche_subspace.host.batches import whole_batch_loading
 from avalanche_subspace.host.faults import without_distributed_mode
 from avalanche_subspace.host.splitting import split
-from avalanche_subspace.parallel.team import Team, working_in
+from avalanche_subspace.parallel import ALONE, Team
 from benchmarks.common import run_studies, seconds
 
 ROUNDS = 2
@@ -45,32 +48,33 @@ def resnet(team: Team) -> dict[str, dict[str, float]]:
     sgd, quiet = torch.optim.SGD(model.parameters(), lr=0.01), EvaluationPlugin(loggers=[BaseLogger()])
     strategy = Naive(model=model, optimizer=sgd, train_mb_size=128, evaluator=quiet)
 
-    def training() -> None:
-        with split(strategy), whole_batch_loading():
+    def training(team: Team) -> None:
+        with split(strategy, team), whole_batch_loading():
             strategy.train(experience)
 
-    def factors() -> None:
-        Protection(model, samples=512).remember(list(x.split(64)))
+    def factors(team: Team) -> None:
+        objective = LoaderObjective(Weights(model), list(x.split(64)), None, None)
+        objective.team = team
+        Protection(model, samples=512).remember(objective)
 
     # As in a run, where our second derivatives are checked once for each experience.
     loss = SecondOrderLoss(lambda batch: F.cross_entropy(model(batch[0]), batch[1]), model.parameters(), True)
     model.eval()
     loss.check([x[:8], y[:8]])
 
-    def products() -> None:
+    def products(team: Team) -> None:
         model.eval()
-        samples = replace(Samples.of([x[:128], y[:128]]), weights=torch.ones(128))
+        samples = replace(Samples.of([x[:128], y[:128]]), weights=torch.ones(128), team=team)
         hessian = Hessian(loss, (), samples, chunk_size=32)
         hessian.multiply(torch.ones(2, hessian.size))
 
-    def compared(work: Callable[[], None]) -> dict[str, float]:
+    def compared(work: Callable[[Team], None]) -> dict[str, float]:
         pairs = []
         for _ in range(ROUNDS):
             with private_randomness(0), patch.object(dist, "is_initialized", lambda: False):
-                one = seconds(work) if team.rank == 0 else 0.0
+                one = seconds(partial(work, ALONE)) if team.rank == 0 else 0.0
             model.load_state_dict(team.copied(model.state_dict()))
-            with working_in(team):
-                pairs.append((one, seconds(work)))
+            pairs.append((one, seconds(partial(work, team))))
         one, two = map(median, zip(*pairs, strict=True))
         print(work.__name__, pairs, file=sys.stderr, flush=True)
         return {"one": one, "two": two, "ratio": median(first / second for first, second in pairs)}

@@ -21,6 +21,7 @@ from avalanche.models.dynamic_modules import avalanche_model_adaptation
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import frozen
+from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
 from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
@@ -42,14 +43,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def first(method: dict[str, Any], streams: Streams, seed: int, file: Path) -> None:
+def first(method: Settings, streams: Streams, seed: int, file: Path) -> None:
     torch.manual_seed(seed)
     strategy = build_strategy(method, choose_device("auto", 0), BaseLogger())
     strategy.train(streams.train[0])
     torch.save({name: tensor.cpu() for name, tensor in strategy.model.state_dict().items()}, file)
 
 
-def kept_pair(method: dict[str, Any], streams: Streams, file: Path) -> pairs.Pair:
+def kept_pair(method: Settings, streams: Streams, file: Path) -> pairs.Pair:
     """The strategy as it was in that step, just before its plugins acted."""
     device = choose_device("auto", 0)
     kept, strategy = torch.load(file, map_location=device), build_strategy(method, device, BaseLogger())
@@ -97,8 +98,8 @@ def main() -> None:
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of the config")
     arguments = parser.parse_args()
     method = pairs.settings(CONFIG, "podnet", "training.first_weights=null", *arguments.set)
-    method["strategy"].pop("keep")
-    streams = build_streams(method["benchmark"], 0)
+    method.strategy.pop("keep")
+    streams = build_streams(method.benchmark, 0)
     torch.set_num_threads(1)
     if arguments.command == "first":
         first(method, streams, arguments.seed, *arguments.files)

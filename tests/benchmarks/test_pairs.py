@@ -28,7 +28,7 @@ def weights(pair):
 
 def test_eopc_on_a_pair_leaves_what_it_leaves_in_training(tiny):
     [pair] = pairs(tiny, 1)
-    [trained] = pairs(tiny | {"plugins": [{"type": "EOPCPlugin", **EOPC}]}, 1)
+    [trained] = pairs(tiny.but(plugins=[{"type": "EOPCPlugin", **EOPC}]), 1)
     own = weights(pair)
     with pair.after(EOPCPlugin(**EOPC)):
         assert torch.equal(weights(pair), weights(trained))

@@ -3,16 +3,18 @@ import torch
 from torch import nn
 from torch.func import functional_call, jacrev
 
-from avalanche_subspace.curvature.kronecker import second_moments
-from avalanche_subspace.curvature.layers import Layer, factorable_layers
-from avalanche_subspace.curvature.weights import Weights
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.objective import Passes
+from avalanche_subspace.curvature.kronecker.curvature import LayerCurvature
+from avalanche_subspace.curvature.kronecker.layers import as_layer, factorable_layers
+from avalanche_subspace.curvature.kronecker.measuring import second_moments
 from avalanche_subspace.steps.filters import KroneckerFilter
 
 
 def moments_of(model, x, repeats=1):
     parameters = dict(model.named_parameters())
     return second_moments(
-        factorable_layers(Weights(model), parameters), parameters, [lambda: [model(x)]] * repeats
+        factorable_layers(Weights(model), parameters), parameters, Passes([lambda: [model(x)]] * repeats)
     )
 
 
@@ -27,7 +29,7 @@ def moments_of(model, x, repeats=1):
     ],
 )
 def test_a_layer_is_its_matrix_times_its_input_rows(module, shape):
-    layer, x = Layer(module, module.bias is not None), torch.randn(shape)
+    layer, x = as_layer(module, module.bias is not None), torch.randn(shape)
     matrix = layer.join(layer.parameters)
     torch.testing.assert_close(layer.input_rows(x) @ matrix.mT, layer.output_rows(module(x)))
     assert all(map(torch.equal, layer.split(matrix), layer.parameters))
@@ -66,12 +68,14 @@ def test_on_one_sample_the_moments_approach_the_dense_matrix():
 
 
 def test_the_filter_solves_the_dense_system():
-    layer = Layer(nn.Conv1d(4, 6, 2, groups=2).double(), bias=True)
+    layer = as_layer(nn.Conv1d(4, 6, 2, groups=2).double(), bias=True)
     outputs, inputs = (
         rows @ rows.mT for rows in (torch.randn(2, 3, 2).double(), torch.randn(2, 5, 9).double())
     )
     changes = [torch.randn_like(p) for p in layer.parameters]
-    filtered = layer.join(KroneckerFilter(layer, outputs, inputs, lambda value: 1 / (1 + value))(changes))
+    filtered = layer.join(
+        KroneckerFilter(LayerCurvature(layer, outputs, inputs, 1), lambda value: 1 / (1 + value))(changes)
+    )
     for group, change in enumerate(layer.join(changes)):
         matrix = torch.eye(15) + torch.kron(outputs[group], inputs[group])
         torch.testing.assert_close(filtered[group].flatten(), torch.linalg.solve(matrix, change.flatten()))

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from avalanche_subspace import Protection
-from avalanche_subspace.curvature import lowrank
-from avalanche_subspace.curvature.bases import KroneckerMap, eigenbasis, joint_basis
-from avalanche_subspace.curvature.layers import Layer
+from avalanche_subspace.curvature.kronecker import lowrank
+from avalanche_subspace.curvature.kronecker.bases import KroneckerMap, eigenbasis, joint_basis
+from avalanche_subspace.curvature.kronecker.layers import as_layer
 
 
 def factor(side, compact):
@@ -55,7 +55,7 @@ def test_picked_patches_are_rows_of_all_patches():
         (nn.Conv2d(4, 2, 3, 2, 1, groups=2), torch.randn(3, 4, 7, 6)),
         (nn.Linear(4, 2), torch.randn(3, 5, 4)),
     ):
-        layer, places = Layer(module, bias=True), torch.tensor([0, 4, 13])
+        layer, places = as_layer(module, bias=True), torch.tensor([0, 4, 13])
         assert torch.equal(layer.input_rows(x, places), layer.input_rows(x)[:, places])
 
 

@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from avalanche_subspace.curvature import ConvergenceWarning, Hessian, HessianSampler, Lanczos, Tracker, krylov
+from avalanche_subspace.curvature import ConvergenceWarning, Hessian, HessianSampler, Lanczos, Tracker
+from avalanche_subspace.curvature.hessian import krylov
 from tests.helpers import assert_orthonormal, blobs, dense_hessian, overlap, sampler_for, top_pairs
 
 

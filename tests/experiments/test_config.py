@@ -3,7 +3,7 @@ import pytest
 from avalanche_subspace.experiments.config import catalog
 from avalanche_subspace.experiments.config.plan import expand
 from avalanche_subspace.experiments.config.schema import load_config
-from avalanche_subspace.experiments.config.yaml_files import dump_yaml, parse_yaml
+from avalanche_subspace.experiments.config.yaml_files import dump_yaml, parse_overrides, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.launch.check import check_names, try_building
 from avalanche_subspace.experiments.launch.remarks import remarks
@@ -28,7 +28,7 @@ methods:
 def runs_of(tmp_path, content, *overrides):
     path = tmp_path / "config.yaml"
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return check_names(expand(load_config(path, overrides)))
+    return check_names(expand(load_config(path, parse_overrides(overrides))))
 
 
 @pytest.mark.parametrize(
@@ -124,15 +124,15 @@ def test_overrides_and_grids(tmp_path):
     runs = runs_of(tmp_path, CLEAN, *overrides)
     assert len({run.folder for run in runs}) == len(runs) == 12
     assert runs[1].folder.as_posix() == "ewc/optimizer.lr=0.1,strategy.ewc_lambda=2.0/seed-3"
-    assert runs[1].settings["optimizer"] == {"type": "SGD", "lr": 0.1, "momentum": 0.9}
-    assert runs[1].settings["plugins"][0]["k"] == 5
-    assert (runs[-1].settings["optimizer"]["lr"], runs[-1].settings["model"]["width"]) == (0.001, 7)
+    assert runs[1].settings.optimizer == {"type": "SGD", "lr": 0.1, "momentum": 0.9}
+    assert runs[1].settings.plugins[0]["k"] == 5
+    assert (runs[-1].settings.optimizer["lr"], runs[-1].settings.model["width"]) == (0.001, 7)
 
 
 def test_an_override_of_an_alias_leaves_its_anchor_alone(tmp_path):
     content = CLEAN.replace("strategy: {", "strategy: &ewc {") + "  other: {strategy: *ewc}"
     runs = runs_of(tmp_path, content, "methods.other.strategy.ewc_lambda=1")
-    assert [run.settings["strategy"]["ewc_lambda"] for run in runs] == [100, 1]
+    assert [run.settings.strategy["ewc_lambda"] for run in runs] == [100, 1]
 
 
 def test_a_grid_value_stays_inside_its_folder(tmp_path):
@@ -208,7 +208,7 @@ def test_a_mistyped_override_makes_no_method(tmp_path):
 def test_a_method_can_drop_what_is_shared(tmp_path):
     shared = "  b: {scheduler: null, clip_gradient_norm: null}\nclip_gradient_norm: 1\nscheduler: ConstantLR"
     runs = runs_of(tmp_path, CLEAN + shared)
-    assert [(bool(r.settings["scheduler"]), r.settings["clip_gradient_norm"]) for r in runs] == [
+    assert [(bool(r.settings.scheduler), r.settings.clip_gradient_norm) for r in runs] == [
         (True, 1),
         (False, None),
     ]
@@ -217,7 +217,7 @@ def test_a_method_can_drop_what_is_shared(tmp_path):
 def test_transforms_may_be_bare_names(tmp_path):
     benchmark = "benchmark={type: SplitImageFolder, root: x, n_experiences: 2, eval_transform: [ToTensor]}"
     composed = "benchmark.train_transform={type: Compose, transforms: [ToTensor]}"
-    found = runs_of(tmp_path, CLEAN, benchmark, composed)[0].settings["benchmark"]
+    found = runs_of(tmp_path, CLEAN, benchmark, composed)[0].settings.benchmark
     assert (
         found["train_transform"]
         == found["eval_transform"]
@@ -239,7 +239,9 @@ def test_transforms_may_be_bare_names(tmp_path):
 )
 def test_settings_without_their_seeming_effect_are_named(tmp_path, overrides, words):
     runs = runs_of(tmp_path, CLEAN, *overrides)
-    said = remarks(load_config(tmp_path / "config.yaml", overrides), overrides, runs)
+    said = remarks(
+        load_config(tmp_path / "config.yaml", changes := parse_overrides(overrides)), list(changes), runs
+    )
     assert [words in line for line in said] == ([True] if words else [])
 
 

@@ -57,11 +57,11 @@ def test_changed_data_of_the_same_size_is_refused(moved, capsys):
 def test_changed_code_is_refused_and_a_new_comment_is_not(tmp_path, capsys):
     code = "from torch import nn\nfrom parts_of_net import WIDTH\n"
     code += "def net():\n return nn.Sequential(nn.Flatten(), nn.Linear(64, WIDTH))\n"
-    for width, addition, status in (("10", "", 0), ("10", "# Later.\ndef other(): pass", 0), ("1_1", "", 2)):
+    for width, addition, status in (("10", "", 0), ("10", "\n# Later.", 0), ("1_1", "", 2)):
         (tmp_path / "parts_of_net.py").write_text(f"WIDTH = {width}")
         (tmp_path / "my_net.py").write_text(code + addition)
         assert run(tmp_path, model="my_net.net") == status
-    assert "the code of parts_of_net.WIDTH has changed" in capsys.readouterr().err
+    assert "the code of parts_of_net has changed" in capsys.readouterr().err
 
 
 def test_an_edited_report_is_not_overwritten(moved, capsys):

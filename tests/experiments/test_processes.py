@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from avalanche_subspace.experiments.cli import main
-from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.sweep import sweep
+from avalanche_subspace.experiments.request import Request
 from tests.datasets.test_half_first import write_imagenet
 from tests.experiments.helpers import REPLAY, USER, curves, result, run, write_config
 from tests.helpers import torchrun
@@ -157,7 +157,7 @@ def test_a_slurm_job_shares_its_batches_with_dropout_and_loader_workers(tmp_path
         training={},
         methods={"ours": method},
     )
-    assert sweep(config, OutputFolder(tmp_path / "out"), processes=2, cluster="local") == 0
+    assert sweep(Request(config, tmp_path / "out", processes=2, cluster="local")) == []
     assert result(tmp_path / "out/ours/seed-0")["test_sizes"] == [4, 4]
     assert all(int((tmp_path / f"rows{rank}").read_text()) < 3 for rank in (0, 1))
 

@@ -9,12 +9,12 @@ from avalanche_subspace.experiments.cli import main
 from avalanche_subspace.experiments.report import tables
 from avalanche_subspace.experiments.report.figures import _accuracy_figures, _panels
 from avalanche_subspace.experiments.report.results import Variant
-from avalanche_subspace.metrics.formulas import summary
+from avalanche_subspace.experiments.run.recording import figures_of
 
 
 def store(output, method, seed, accuracy, *, grid=None, validation=None):
     def figures(value):
-        return summary([[0.9, 0.0], [value, value]], [10, 10], joint=False) | {"test_sizes": [10, 10]}
+        return figures_of([[0.9, 0.0], [value, value]], [10, 10])
 
     folder = output / method / (str(len(list(output.rglob("seed-*")))) if grid else "") / f"seed-{seed}"
     folder.mkdir(parents=True)
@@ -95,7 +95,7 @@ def test_an_empty_folder_and_a_later_format_are_explained(tmp_path, capsys):
 
 
 def test_the_accuracy_figure_weighs_a_large_experience_by_its_samples():
-    result = summary([[0.9, 0.0], [0.8, 0.4]], [30, 10], joint=False) | {"test_sizes": [30, 10]}
+    result = figures_of([[0.9, 0.0], [0.8, 0.4]], [30, 10])
     (_, _, overall), _ = _accuracy_figures([Variant("method", "", results={0: result})])
     assert list(overall.axes[0].lines[0].get_ydata()) == pytest.approx([90, 70])
 

@@ -10,6 +10,7 @@ from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch import slurm
 from avalanche_subspace.experiments.launch.sweep import sweep
+from avalanche_subspace.experiments.request import Request
 from tests.experiments.helpers import outcome, run, write_config
 from tests.experiments.test_resume import RUN, settings, wait_for
 
@@ -30,8 +31,7 @@ def test_a_pre_empted_job_is_requeued_and_resumes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(submitit.helpers, "as_completed", pre_empting)
     assert (
-        sweep(write_config(tmp_path, **settings(tmp_path)), OutputFolder(tmp_path / "out"), cluster="local")
-        == 0
+        sweep(Request(write_config(tmp_path, **settings(tmp_path)), tmp_path / "out", cluster="local")) == []
     )
     [log] = OutputFolder(tmp_path / "out").slurm_logs.glob("*.err")
     assert "resuming after experience" in log.read_text()

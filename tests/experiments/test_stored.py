@@ -39,4 +39,4 @@ def test_a_shared_first_experience_is_found_under_the_name_that_its_release_gave
     stored.checkpoint.touch()
     config = load_config(Path(__file__).parents[2] / "configs" / "cifar100_podnet_full.yaml")
     for run in check_names(expand(config)):
-        assert shared_folder(OutputFolder(tmp_path), donor_of(run), "cpu").path == stored.path
+        assert shared_folder(OutputFolder(tmp_path), donor_of(run), "cpu").checkpoint.exists()

@@ -3,14 +3,14 @@ from avalanche.evaluation.metrics import accuracy_metrics
 from avalanche.training import JointTraining
 from avalanche.training.plugins import EvaluationPlugin
 
+from avalanche_subspace.experiments.run.recording import figures_of
 from avalanche_subspace.metrics import AverageIncrementalAccuracy, MaxForgetting
-from avalanche_subspace.metrics.formulas import summary
 from tests.helpers import logged, network, split_blobs, strategy_for
 
 
 def test_the_formulas_on_a_worked_example():
     matrix = [[0.8, 0.0, 0.0], [0.9, 0.6, 0.1], [0.5, 0.7, 1.0]]
-    figures = summary(matrix, [50, 10, 10], joint=False)
+    figures = figures_of(matrix, [50, 10, 10])
     assert figures["average_accuracy"] == pytest.approx(2.2 / 3)
     assert figures["average_incremental_accuracy"] == pytest.approx((0.8 + 51 / 60 + 42 / 70) / 3)
     assert figures["average_max_forgetting"] == pytest.approx((0.4 - 0.1) / 2)

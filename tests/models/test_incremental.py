@@ -1,4 +1,5 @@
 import math
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -39,7 +40,8 @@ def test_a_projection_shortcut_equals_one_with_the_stride_in_its_convolution():
     block, x = PODBlock(16, 32, projection=True).eval(), torch.randn(2, 16, 7, 7)
     subsampled = block(x)
     block.shortcut[0].stride = (2, 2)
-    torch.testing.assert_close(block(x), subsampled)
+    torch.testing.assert_close(block.residual(x) + block.shortcut(x), subsampled)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(block))(x), subsampled)  # As a checkpoint has it.
 
 
 def test_local_similarity_by_hand():

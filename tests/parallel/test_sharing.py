@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,13 +11,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from avalanche_subspace import Protection
-from avalanche_subspace.curvature import Hessian, lowrank
-from avalanche_subspace.parallel.rows import Averaging, by_rows, flat_gradient
-from avalanche_subspace.parallel.team import Team, current_team, working_in
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.loaders import LoaderObjective
+from avalanche_subspace.batches.objective import Samples
+from avalanche_subspace.curvature import Hessian
+from avalanche_subspace.curvature.kronecker import lowrank
+from avalanche_subspace.parallel import ALONE, Averaging, Team
 from tests.helpers import torchrun
 
 
-def trained(x, y):
+def trained(x, y, team):
     """With class weights, a penalty on a weight that the network does not use, and an idle weight."""
     layers = [
         nn.Conv2d(2, 3, 2),
@@ -25,12 +29,12 @@ def trained(x, y):
         nn.Flatten(),
         nn.BatchNorm1d(12, affine=False),
     ]
-    model, team = nn.Sequential(*layers, nn.Linear(12, 3)).double(), current_team()
+    model = nn.Sequential(*layers, nn.Linear(12, 3)).double()
     model.penalised, model.idle = nn.Parameter(torch.ones(2).double()), nn.Parameter(torch.ones(2).double())
     optimizer, averaging = torch.optim.AdamW(model.parameters(), eps=1e-3), Averaging(team)
     for size in (11, 3, 2):
         optimizer.zero_grad()
-        loss = F.cross_entropy(by_rows(model, x[:size]), y[:size], torch.arange(1.0, 4).double())
+        loss = F.cross_entropy(team.by_rows(model, model, x[:size]), y[:size], torch.arange(1.0, 4).double())
         loss = loss + model.penalised.square().sum()
         if team.size == 1:
             loss.backward()
@@ -41,19 +45,26 @@ def trained(x, y):
     return model.eval()
 
 
-def computed():
+def computed(team=ALONE):
     torch.manual_seed(0)
     x, y = torch.randn(11, 2, 3, 3).double(), torch.arange(11) % 3
-    model = trained(x, y)
+    model = trained(x, y, team)
     parameters = list(model.parameters())
-    hessian = Hessian(lambda b: F.cross_entropy(model(b[0]), b[1]), parameters, [x, y], chunk_size=3)
+    hessian = Hessian(
+        lambda b: F.cross_entropy(model(b[0]), b[1]),
+        parameters,
+        replace(Samples.of([x, y]), team=team),
+        chunk_size=3,
+    )
     wide = nn.Sequential(nn.Flatten(), nn.Linear(18, 1100), nn.LayerNorm(1100), nn.Linear(1100, 3)).double()
     protection = Protection(wide, rank=4, samples=100)
-    protection.remember(list(x.split(3)))
+    objective = LoaderObjective(Weights(wide), list(x.split(3)), None, None)
+    objective.team = team
+    protection.remember(objective)
     kept = protection.state_dict()["kept"]
     return {
         "weights": copy.deepcopy(model.state_dict()),
-        "gradient": flat_gradient(by_rows(model, x).square().mean(), parameters),
+        "gradient": team.gradient(team.by_rows(model, model, x).square().mean(), parameters),
         "product": hessian.matvec(torch.randn(hessian.size).double()),
         "diagonal": kept["diagonal"],
         "factors": [
@@ -73,12 +84,12 @@ def test_each_sample_counts_once(tmp_path):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    with working_in(Team(dist.get_rank(), dist.get_world_size())):
-        torch.save(computed(), f"{sys.argv[1]}/{dist.get_rank()}.pt")
-        masks = by_rows(nn.Dropout(), torch.ones(3, 100))
-        assert len(masks.unique(dim=0)) == 3
-        with pytest.raises(RuntimeError, match="only one process's samples"):
-            by_rows(nn.Linear(2, 2), torch.ones(3, 2)).sum().backward()
-        with pytest.raises(ValueError, match="one row for each"):
-            by_rows(lambda rows: rows.sum(), torch.ones(3, 2))
+    team = Team(dist.get_rank(), dist.get_world_size())
+    torch.save(computed(team), f"{sys.argv[1]}/{dist.get_rank()}.pt")
+    dropout, linear = nn.Dropout(), nn.Linear(2, 2)
+    assert len(team.by_rows(dropout, dropout, torch.ones(3, 100)).unique(dim=0)) == 3
+    with pytest.raises(RuntimeError, match="only one process's samples"):
+        team.by_rows(linear, linear, torch.ones(3, 2)).sum().backward()
+    with pytest.raises(ValueError, match="one row for each"):
+        team.by_rows(linear, lambda rows: rows.sum(), torch.ones(3, 2))
     dist.destroy_process_group()

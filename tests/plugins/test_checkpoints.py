@@ -64,7 +64,7 @@ def test_the_names_that_a_checkpoint_holds():
         "avalanche_subspace.plugins.projection SubspaceProjectionPlugin",
         "avalanche_subspace.plugins.spectrum HessianSpectrumPlugin",
         "avalanche_subspace.plugins.eopc EOPCPlugin",
-        "avalanche_subspace.curvature.tracker Tracker",
+        "avalanche_subspace.curvature.hessian.tracker Tracker",
         "avalanche_subspace.models.study MLP",
         "avalanche_subspace.metrics.plugins MaxForgetting",
         "avalanche_subspace.metrics.plugins AverageIncrementalAccuracy",

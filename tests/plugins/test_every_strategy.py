@@ -1,4 +1,4 @@
-"""Every strategy of Avalanche with every plugin: it acts, or is refused as docs/support.md says."""
+"""Every strategy of Avalanche with every plugin: it acts, or is refused as docs/forgetting.md says."""
 
 import inspect
 from functools import cache
@@ -129,7 +129,7 @@ def outcome(name, make):
 
 
 def documented():
-    lines = (Path(__file__).parents[2] / "docs" / "support.md").read_text().splitlines()
+    lines = (Path(__file__).parents[2] / "docs" / "forgetting.md").read_text().splitlines()
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.count("|") == 9]
     return {
         name: dict(zip(rows[0][1:-1], row[1:-1], strict=True))

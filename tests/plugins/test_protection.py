@@ -9,8 +9,8 @@ from avalanche.benchmarks import ni_benchmark
 from avalanche.training import DER, ER_ACE, ICaRL, Naive, Replay
 from torch import nn
 
-from avalanche_subspace import EOPCPlugin, GPMPlugin, HessianSpectrumPlugin, SubspaceProtectionPlugin
-from avalanche_subspace.curvature import kronecker, memory
+from avalanche_subspace import EOPCPlugin, GPMPlugin, HessianSpectrumPlugin, SubspaceProtectionPlugin, _memory
+from avalanche_subspace.curvature.kronecker import measuring
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,
@@ -180,9 +180,9 @@ def test_the_state_does_not_grow_and_resumes_exactly(make):
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
 def test_it_takes_the_curvature_of_the_weights_that_eopc_leaves(kind, monkeypatch):
-    seen, measure = [], kronecker.measure
+    seen, measure = [], measuring.measure
     monkeypatch.setattr(
-        kronecker, "measure", lambda *a, **k: seen.append(weights(a[1].model)) or measure(*a, **k)
+        measuring, "measure", lambda *a, **k: seen.append(weights(a[1].model)) or measure(*a, **k)
     )
     eopc = EOPCPlugin(epochs=1, switch_point=0.5, progress=False)
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), HessianSpectrumPlugin(k=2), eopc], kind)
@@ -211,7 +211,7 @@ def test_bad_settings_are_named_before_any_step(make, arguments):
 
 
 def test_too_little_memory_is_refused_before_any_step(monkeypatch):
-    monkeypatch.setattr(memory, "available_bytes", lambda device: 100)
+    monkeypatch.setattr(_memory, "available_bytes", lambda device: 100)
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), Hooks(before_forward=pytest.fail)])
     with pytest.raises(MemoryError, match="parameters="):
         strategy.train(split_blobs().train_stream)

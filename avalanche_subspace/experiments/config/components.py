@@ -13,6 +13,8 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
+from avalanche_subspace._state import Arguments
+from avalanche_subspace.experiments.config.schema import Spec
 from avalanche_subspace.experiments.config.yaml_files import BareSwitch, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError, describe, unknown
 
@@ -84,7 +86,7 @@ def _resolved(annotation: Any, function: Any) -> Any:
         return Any
 
 
-def target_of(spec: dict[str, Any], kind: str, where: str) -> Any:
+def target_of(spec: Spec, kind: str, where: str) -> Any:
     if not isinstance(spec.get("type"), str):
         raise UsageError(f"{where}: needs a name under the key 'type', and has the keys {list(spec)}")
     try:
@@ -93,7 +95,7 @@ def target_of(spec: dict[str, Any], kind: str, where: str) -> Any:
         raise UsageError(f"{where}: {error}") from error
 
 
-def checked(spec: dict[str, Any], kind: str, where: str, supplied: Collection[str] = ()) -> dict[str, Any]:
+def checked(spec: Spec, kind: str, where: str, supplied: Collection[str] = ()) -> Spec:
     """``spec`` with each argument converted to its parameter's type. The runner gives the ``supplied``."""
     target = target_of(spec, kind, where)
     given = {key: value for key, value in spec.items() if key != "type"}
@@ -104,9 +106,7 @@ def checked(spec: dict[str, Any], kind: str, where: str, supplied: Collection[st
     return {"type": spec["type"], **arguments}
 
 
-def checked_arguments(
-    target: Any, given: dict[str, Any], where: str, supplied: Collection[str]
-) -> dict[str, Any]:
+def checked_arguments(target: Any, given: Arguments, where: str, supplied: Collection[str]) -> Arguments:
     parameters, takes_others = signature(target)
     for key in given:
         if key in supplied:
@@ -179,7 +179,7 @@ def _untyped(value: Any, where: str) -> Any:
     return value
 
 
-def build(spec: dict[str, Any], kind: str, *positional: Any, **supplied: Any) -> Any:
+def build(spec: Spec, kind: str, *positional: Any, **supplied: Any) -> Any:
     arguments = {key: _built(value) for key, value in spec.items() if key != "type"}
     return find(spec["type"], kind)(*positional, **supplied | arguments)
 

@@ -1,18 +1,21 @@
 """The keys of a config file. What they name is checked later, once Avalanche is imported."""
 
+import copy
 import difflib
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
+from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
-from avalanche_subspace.experiments.config.yaml_files import parse_yaml, read_yaml
+from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.errors import UsageError, unknown
 from avalanche_subspace.experiments.folder import RESERVED_NAMES
+from avalanche_subspace.experiments.records import Point
 
+Model = TypeVar("Model", bound=BaseModel)
 _METHOD_NAME = re.compile(r"[^\W_]([\w +().-]{0,62}[\w+)])?")
 
 
@@ -26,10 +29,12 @@ def _no_booleans(value: Any) -> Any:
     return value
 
 
-# A type and its arguments. A bare name stands for one with no arguments.
-Component = Annotated[dict[str, Any], BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)]
+# The name of a class or function under "type", and its arguments.
+Spec = dict[str, Any]
+# A bare name stands for one with no arguments.
+Component = Annotated[Spec, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)]
 Components = Annotated[list[Component], BeforeValidator(_listed)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)]
+Section = Annotated[Arguments, BeforeValidator(lambda v: {} if v is None else v)]
 Values = Annotated[
     list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
 ]
@@ -64,7 +69,7 @@ class Method(_Steps):
     optimizer: Component = {}
     scheduler: Component | None = {}
     criterion: Component = {}
-    training: Arguments = {}
+    training: Section = {}
     grid: Grids = []
 
 
@@ -74,7 +79,7 @@ class _Shared(_Steps):
     optimizer: Component
     scheduler: Annotated[Component, BeforeValidator(lambda v: {} if v is None else v)] = {}
     criterion: Component = {"type": "CrossEntropyLoss"}
-    training: Arguments = {}
+    training: Section = {}
     metrics: Components = [
         {"type": "accuracy_metrics", "epoch": True, "stream": True},
         {"type": "loss_metrics", "epoch": True, "stream": True},
@@ -94,11 +99,15 @@ class Settings(_Shared):
     strategy: Component
     plugins: Components
 
+    @property
+    def arguments(self) -> Spec:
+        """The strategy with all its arguments."""
+        return self.training | self.strategy
 
-# Keys that format 1's first release lacked, with the values that it behaved as.
-LATER_KEYS = {
-    name: Settings.model_fields[name].default for name in (*_Steps.model_fields, "forward_transfer")
-}
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
 # These say where a run happens and who is told of it, not what it is.
 MACHINE_KEYS = {"device", "threads", "loggers"}
 # Arguments that change what is shown, checked or held at once, and no weight.
@@ -112,6 +121,51 @@ _CSV_METRICS = [
 
 
 class Config(_Shared):
+    """The keys of a config. The first four are required.
+
+    A file has at most 100,000 bytes and 100,000 values, nested at most 30 deep, and makes at most 2,000 runs.
+
+    Attributes:
+        benchmark: from ``avalanche_subspace.datasets`` or ``avalanche.benchmarks.classic``. Its own
+            ``seed`` orders the classes, and is the benchmark's default or 0 unless it is given.
+        model: from ``avalanche_subspace.models`` or ``avalanche.models``. ``ICaRL`` and ``DER`` need a head
+            of fixed size. ``SCR`` replaces the head by a projection.
+        optimizer: from ``torch.optim``.
+        methods: a name for each method, with its ``strategy`` (by default ``Naive``), ``plugins`` and
+            ``grid``. A method's own ``model``, ``optimizer``, ``scheduler``, ``criterion`` and ``training``
+            add to the shared ones, or replace them if they name a type. Its own ``clip_gradient_norm``,
+            ``accumulate`` and ``early_stopping`` replace them. The name becomes a folder, and has up to 64
+            letters, digits, spaces and ``_+-.()``.
+        scheduler: from ``torch.optim.lr_scheduler``. It steps after each epoch, and starts anew in each
+            experience. ``ReduceLROnPlateau`` follows the validation split if there is one.
+        criterion: from ``torch.nn``. By default it is ``CrossEntropyLoss``.
+        training: arguments for every strategy, such as ``train_epochs`` and ``train_mb_size``.
+        metrics: for TensorBoard, from ``avalanche_subspace.metrics`` or ``avalanche.evaluation.metrics``.
+        loggers: more of ``avalanche.logging``, such as ``CSVLogger`` and ``WandBLogger``.
+        clip_gradient_norm: the largest norm of the whole gradient in an update.
+        accumulate: the number of mini-batches in each update.
+        early_stopping: ``{patience, metric, margin}``. An experience ends when ``patience`` epochs have not
+            beaten its best validation ``loss`` or ``accuracy`` by the margin, and keeps that best epoch.
+        forward_transfer: whether to evaluate the untrained model too, and report forward transfer.
+        seeds: the training seeds.
+        grid: lists of values by dotted key. Each method runs at every combination of this grid and its own.
+            A list of grids runs one after another.
+        validation: the share of each class's training samples to hold out.
+        rank_by: the validation figure that ranks a grid's points.
+        baseline: the method that paired differences are taken from. Of a list, each serves the methods
+            that follow it.
+        share_first_experience: whether runs of one seed train the first experience once, if they differ
+            only in EOPC, the projection, AANet for PODNet, or a ``HalfFirst`` benchmark's ``steps``.
+        device: ``cpu``, ``cuda``, ``cuda:N`` or ``mps``. ``auto`` takes a CUDA GPU if there is one.
+        threads: those of each run. By default, the cores are shared among the jobs.
+        bfloat16: whether training's forward pass is autocast. Our strategies have ``mixed_precision``.
+        compile: whether the model trains through ``torch.compile``.
+        slurm: the parameters of submitit's ``AutoExecutor``, for ``--slurm``.
+        description: a line for the report.
+        notes: some Markdown for the report.
+        cost: a line for the ``list`` command.
+    """
+
     description: Text = ""
     cost: Text = ""
     notes: Text = ""
@@ -121,7 +175,7 @@ class Config(_Shared):
     baseline: Annotated[list[str], BeforeValidator(_listed)] = []
     rank_by: Literal["average_accuracy", "average_incremental_accuracy"] = "average_accuracy"
     share_first_experience: bool = False
-    slurm: Arguments = {}
+    slurm: Section = {}
 
     @field_validator("methods")
     @classmethod
@@ -143,7 +197,7 @@ class Config(_Shared):
             raise ValueError("a seed is given twice")
         return seeds
 
-    def settings(self, method: str) -> dict[str, Any]:
+    def settings(self, method: str) -> Settings:
         """A method's sections add to the shared ones, or replace them if they name a type."""
         merged = self.model_dump(include=set(_Shared.model_fields))
         if "metrics" not in self.model_fields_set and self.logs_to_csv:
@@ -155,24 +209,22 @@ class Config(_Shared):
                 merged[key] = {}
             else:
                 merged[key] = own if key == "plugins" or "type" in own else merged.get(key, {}) | own
-        return merged
+        return validated(Settings, merged)
 
     @property
     def logs_to_csv(self) -> bool:
         return any(str(spec.get("type")).endswith("CSVLogger") for spec in self.loggers)
 
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    data = read_yaml(path)
+def load_config(source: Path | Arguments, overrides: Point | None = None) -> Config:
+    """From a file or its content, with other values for some dotted keys."""
+    data = read_yaml(source) if isinstance(source, Path) else copy.deepcopy(source)
     if not isinstance(data, dict):
-        raise UsageError(f"{path} must hold keys such as benchmark, model, optimizer and methods")
+        raise UsageError(f"{source} must hold keys such as benchmark, model, optimizer and methods")
     if isinstance(data.get("methods"), dict):
-        _refuse_mistyped_methods(
-            list(data["methods"]), [override.partition("=")[0] for override in overrides]
-        )
-    for override in overrides:
-        key, _, text = override.partition("=")
-        set_value(data, key, parse_yaml(text, f"The override {override}"))
+        _refuse_mistyped_methods(list(data["methods"]), list(overrides or ()))
+    for key, value in (overrides or {}).items():
+        set_value(data, key, copy.deepcopy(value))
     config = validated(Config, data)
     for name in config.baseline:
         if name not in config.methods:
@@ -192,7 +244,7 @@ def _refuse_mistyped_methods(methods: list[str], keys: list[str]) -> None:
             )
 
 
-def validated(section: Any, data: dict[str, Any]) -> Any:
+def validated(section: type[Model], data: Arguments) -> Model:
     try:
         return section.model_validate(data)
     except ValidationError as error:

@@ -1,12 +1,14 @@
 """Reading and writing YAML: safe, bounded, and with numbers as people type them."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.records import Point
 
 MAX_BYTES = 100_000
 MAX_VALUES = 100_000
@@ -125,3 +127,9 @@ def _plain(data: Any) -> Any:
     if not isinstance(data, str | int | float | None):
         raise ValueError(f"a config cannot hold a value of type {type(data).__name__}")
     return data
+
+
+def parse_overrides(words: Iterable[str]) -> Point:
+    """Each has the form ``optimizer.lr=0.1``."""
+    pairs = (word.partition("=") for word in words)
+    return {key: parse_yaml(text, f"The override {key}={text}") for key, _, text in pairs}

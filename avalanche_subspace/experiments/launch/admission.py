@@ -1,18 +1,17 @@
 """Whether a sweep may join the runs that an output folder already holds."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.keypaths import differences, get_value, set_value
 from avalanche_subspace.experiments.config.plan import Run, point_folder
-from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, MACHINE_KEYS, load_config
+from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, MACHINE_KEYS, Settings, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.experiments.records import changed_files
 
 
 def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequence[Run] = ()) -> None:
@@ -45,12 +44,13 @@ def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequ
 def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool) -> Iterator[str]:
     config = load_config(folder.config)
     [method] = config.methods
-    old, new = config.settings(method), copy.deepcopy(run.in_force)
+    assert run.in_force
+    old, new = config.settings(method).model_dump(), run.in_force.model_dump()
     keys = set(new) - MACHINE_KEYS if method == run.method else {"benchmark", "validation"}
     # What an earlier method names may be gone by now.
     old = new | {key: old[key] for key in keys}
     with suppress(UsageError):
-        old = with_defaults(checked_settings(old, method))
+        old = with_defaults(checked_settings(Settings(**old), method)).model_dump()
     for key in () if is_planned else run.point:
         for alias in (
             key,
@@ -78,14 +78,14 @@ def _has_moved(before: Any, now: Any, has_fingerprint: bool) -> bool:
 
 
 def _changed_inputs(folder: RunFolder, place: Path, inspected: Sequence[Run]) -> list[str]:
-    old, changes = storage.read_json(folder.inputs), []
+    old, changes = folder.recorded_inputs(), []
     for run in inspected:
         varies_data = any(key.startswith("benchmark") for key in run.point)
         is_comparable = run.folder.parent == place or not (varies_data or "benchmark" in place.name)
         if is_comparable and run.inputs.get("data", old["data"]) != old["data"]:
             changes.append("the data has changed since that run began")
-        changed = [
-            name for name, code in run.inputs.get("code", {}).items() if old["code"].get(name, code) != code
+        changes += [
+            f"the code of {name} has changed since that run began (to go on anyway, delete its inputs.json)"
+            for name in changed_files(old["files"], run.inputs.get("files", {}))
         ]
-        changes += [f"the code of {name} has changed since that run began" for name in changed]
     return list(dict.fromkeys(changes))

@@ -18,16 +18,18 @@ from avalanche.training import DER, SCR, ICaRL, StreamingLDA
 from avalanche.training.plugins import GEMPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
 
+from avalanche_subspace._memory import JOBS_VARIABLE
 from avalanche_subspace._state import PlainState
-from avalanche_subspace.curvature.loaders import logits_of
-from avalanche_subspace.curvature.memory import JOBS_VARIABLE
-from avalanche_subspace.curvature.sampling import spread
+from avalanche_subspace.batches.outputs import logits_of
+from avalanche_subspace.batches.sampling import spread
 from avalanche_subspace.datasets.splits import DataWarning
 from avalanche_subspace.experiments.config.keypaths import get_value
 from avalanche_subspace.experiments.config.plan import Run, digest, point_label
+from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
 from avalanche_subspace.experiments.errors import UsageError, blaming
-from avalanche_subspace.experiments.launch.fingerprints import code_named_in, inputs_of_data
+from avalanche_subspace.experiments.launch.fingerprints import inputs_of_data, users_files
+from avalanche_subspace.experiments.records import Inputs
 from avalanche_subspace.experiments.run import checkpoint
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device, device_among
 from avalanche_subspace.experiments.run.evaluation import evaluate
@@ -45,7 +47,7 @@ def check_names(runs: list[Run]) -> list[Run]:
     result = []
     for run in runs:
         settings = checked_settings(run.settings, run.method)
-        point = {key: get_value(settings, key) for key in run.point}
+        point = {key: get_value(settings.model_dump(), key) for key in run.point}
         result.append(replace(run, settings=settings, point=point, in_force=with_defaults(settings)))
     folders = set()
     for run in result:
@@ -69,12 +71,13 @@ def try_building(
     """
     by_data: dict[str, list[Run]] = {}
     for run in runs:
-        by_data.setdefault(digest([run.settings["benchmark"], run.settings["validation"]]), []).append(run)
-    inputs: dict[Path, dict[str, Any]] = {}
+        checked_settings(run.settings, run.method)  # It imports the user's modules, for their digests.
+        by_data.setdefault(digest([run.settings.benchmark, run.settings.validation]), []).append(run)
+    inputs: dict[Path, Inputs] = {}
     lines: list[str] = []
     for group in by_data.values():
-        spec, validation = group[0].settings["benchmark"], group[0].settings["validation"]
-        variants = {digest(run.settings): run for run in group if run.folder not in finished}
+        spec, validation = group[0].settings.benchmark, group[0].settings.validation
+        variants = {digest(run.settings.model_dump()): run for run in group if run.folder not in finished}
         try:
             with blaming("benchmark"), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", DataWarning)
@@ -86,7 +89,7 @@ def try_building(
             continue  # Finished runs do not need their data.
         lines += _findings(spec["type"], streams)
         lines += [f"note: {each.message}" for each in caught if each.category is DataWarning]
-        inputs |= {run.folder: data | {"code": code_named_in(run.settings)} for run in group}
+        inputs |= {run.folder: data | {"files": users_files()} for run in group}
         for run in variants.values():
             try:
                 with patch.dict(os.environ, {JOBS_VARIABLE: str(jobs)}):
@@ -107,10 +110,8 @@ def _findings(name: str, streams: Streams) -> Iterator[str]:
     yield from (f"  {line}" for line in getattr(streams.benchmark, "findings", ()))
 
 
-def _try_strategy(
-    settings: dict[str, Any], streams: Streams, on_this_machine: bool, processes: int | None
-) -> None:
-    device = choose_device(settings["device"] if on_this_machine else "cpu", slot=0)
+def _try_strategy(settings: Settings, streams: Streams, on_this_machine: bool, processes: int | None) -> None:
+    device = choose_device(settings.device if on_this_machine else "cpu", slot=0)
     strategy = build_strategy(settings, device, BaseLogger())
     if processes:
         _check_splitting(strategy, settings, processes if on_this_machine else None)
@@ -140,33 +141,33 @@ def _try_strategy(
             avalanche_model_adaptation(model, experience)
         with torch.no_grad(), measuring(model.to(device)):
             logits = logits_of(avalanche_forward(model, batch[0].to(device), batch[-1].to(device)))
-    if settings["forward_transfer"]:
+    if settings.forward_transfer:
         with blaming("forward_transfer: the strategy cannot be evaluated before it has trained"):
             evaluate(build_strategy(settings, device, BaseLogger()), streams.test[:1], logged=False)
     classes = 1 + max(max(getattr(e, "classes_in_this_experience", [0])) for e in streams.train)
     if (
-        settings["criterion"]["type"].endswith("CrossEntropyLoss")
+        settings.criterion["type"].endswith("CrossEntropyLoss")
         and not isinstance(strategy, SCR)
         and logits.shape[-1] < classes
     ):
         raise UsageError(f"model: it has {logits.shape[-1]} outputs, and the benchmark has {classes} classes")
 
 
-def _check_splitting(strategy: Any, settings: dict[str, Any], processes_here: int | None) -> None:
+def _check_splitting(strategy: Any, settings: Settings, processes_here: int | None) -> None:
     with blaming("strategy"):
         refuse_unsplittable(strategy)
-    if settings["compile"]:
+    if settings.compile:
         raise UsageError("compile: a compiled model cannot run in several processes")
     if processes_here:
-        device_among(settings["device"], processes_here)
+        device_among(settings.device, processes_here)
 
 
-def _check_needs(strategy: Any, settings: dict[str, Any]) -> None:
+def _check_needs(strategy: Any, settings: Settings) -> None:
     if has_plugin(strategy, GEMPlugin) and not importlib.util.find_spec("quadprog"):
         raise UsageError("GEM needs the solver quadprog: install avalanche-subspace with the extra [gem]")
     has_own_steps = isinstance(strategy, SupervisedMetaLearningTemplate | StreamingLDA)
     for key, unset in (("clip_gradient_norm", None), ("accumulate", 1)):
-        if has_own_steps and settings[key] != unset:
+        if has_own_steps and getattr(settings, key) != unset:
             raise UsageError(f"{key}: {type(strategy).__name__} makes its updates itself, so this cannot act")
-    if isinstance(strategy, SCR) and settings["early_stopping"]:
+    if isinstance(strategy, SCR) and settings.early_stopping:
         raise UsageError("early_stopping: SCR has no class scores until its experience has ended")

@@ -7,26 +7,27 @@ import tempfile
 import traceback
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from avalanche_subspace.curvature.memory import JOBS_VARIABLE
+from avalanche_subspace._memory import JOBS_VARIABLE
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.plan import Options, Run
-from avalanche_subspace.experiments.errors import describe
+from avalanche_subspace.experiments.errors import UsageError, describe
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.workers import Failure, end_with_parent, ended_with
 from avalanche_subspace.experiments.run.assembly import device_among
 from avalanche_subspace.experiments.run.execute import execute
 from avalanche_subspace.host.faults import without_distributed_mode
-from avalanche_subspace.parallel.team import Team, working_in
+from avalanche_subspace.parallel import Team
 
 # The first process may wait for days while another run trains the experience that they share.
 _PATIENCE = timedelta(days=30)
@@ -57,6 +58,23 @@ def launch(run: Run, options: Options, slot: int = 0) -> Failure | None:
         first = storage.read_json(record)
         return Failure(first["error"], first["traceback"])
     return None
+
+
+def run_together(planning: AbstractContextManager[tuple[list[Run], Options, Any]]) -> bool:
+    """Under torchrun, the first process plans, and all do each run. Returns whether this is the first."""
+    with joined_processes() as team, ExitStack() as stack:
+        plan: Any = None
+        if team.rank == 0:
+            try:
+                plan = stack.enter_context(planning)
+            except UsageError as error:
+                plan = error
+        if isinstance(plan := team.copied(plan), UsageError):
+            raise plan
+        runs, options, _ = plan
+        for run in runs:
+            take_part(team, run, replace(options, processes=int(os.environ["LOCAL_WORLD_SIZE"])))
+    return team.rank == 0
 
 
 def _launched(run: Run, options: Options, slot: int) -> None:
@@ -90,7 +108,7 @@ def take_part(team: Team, run: Run, options: Options, slot: int = 0) -> None:
 
 def _take_part(team: Team, run: Run, options: Options, slot: int) -> None:
     slot = slot * options.processes + int(os.environ["LOCAL_RANK"])
-    device = device_among(run.settings["device"], options.processes, slot)
+    device = device_among(run.settings.device, options.processes, slot)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
@@ -100,10 +118,10 @@ def _take_part(team: Team, run: Run, options: Options, slot: int) -> None:
         if team.rank:
             scratch = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             scratch.run(run.folder).path.mkdir(parents=True)
-            run = replace(run, settings=run.settings | {"loggers": []})
+            run = replace(run, settings=run.settings.but(loggers=[]))
             options = replace(options, output=scratch, progress_bars=False)
             stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
-        with working_in(replace(team, group=group)), without_distributed_mode():
-            execute(run, options, slot)
+        with without_distributed_mode():
+            execute(run, options, slot, replace(team, group=group))
     dist.barrier()
     dist.destroy_process_group(group)

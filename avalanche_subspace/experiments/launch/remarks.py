@@ -1,10 +1,10 @@
 """Settings that have no effect, or another effect than they seem to. They are named before training."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from avalanche.training import supervised
 
+from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.config.components import find, signature
 from avalanche_subspace.experiments.config.plan import Run
 from avalanche_subspace.experiments.config.schema import Config, Method
@@ -30,7 +30,7 @@ def _on_the_comparison(config: Config) -> Iterator[str]:
 
 
 def _on_overridden_keys(config: Config, overrides: Sequence[str], runs: list[Run]) -> Iterator[str]:
-    typed = {override.partition("=")[0] for override in overrides}
+    typed = set(overrides)
     shared = {
         f"{section}.{key}" for section in _SECTIONS for key in getattr(config, section) if key != "type"
     }
@@ -57,7 +57,7 @@ def _sets(method: Method, key: str) -> bool:
 
 def _on_a_method(config: Config, run: Run) -> Iterator[str]:
     method, settings = config.methods[run.method], run.settings
-    strategy = settings["strategy"]["type"]
+    strategy = settings.strategy["type"]
     if "strategy" not in method.model_fields_set and not method.plugins and _names_a_strategy(run.method):
         yield "names no strategy, so it trains Naive. A method's name is only its label."
     for key in (
@@ -66,19 +66,19 @@ def _on_a_method(config: Config, run: Run) -> Iterator[str]:
         yield f"sets {key}, and the shared grid replaces that value."
     accepted = signature(find(strategy, "strategy"))[0]
     ignores_criterion = "criterion" not in accepted or strategy.rpartition(".")[2] in ("SCR", "ER_AML")
-    if ignores_criterion and settings["criterion"] != {"type": "CrossEntropyLoss"}:
+    if ignores_criterion and settings.criterion != {"type": "CrossEntropyLoss"}:
         yield f"does not train with criterion, because {strategy} has a loss of its own."
     if strategy == "SCR" and "metrics" in config.model_fields_set:
         yield "logs no training accuracy, because SCR trains no class scores."
     if "optimizer" not in accepted:
         yield f"does not use optimizer, because {strategy} takes none."
-    if settings["scheduler"] and run.in_force["training"].get("train_epochs") == 1:
+    if settings.scheduler and run.in_force and run.in_force.training.get("train_epochs") == 1:
         yield "trains one epoch, so scheduler, which acts between epochs, has no effect."
-    if any(spec["type"].endswith("EarlyStoppingPlugin") for spec in settings["plugins"]):
+    if any(spec["type"].endswith("EarlyStoppingPlugin") for spec in settings.plugins):
         yield "has Avalanche's EarlyStoppingPlugin, which sees only the test set. Use the key early_stopping."
 
 
-def _own_keys(method: Method, key: str) -> dict[str, Any]:
+def _own_keys(method: Method, key: str) -> Arguments:
     section = key.partition(".")[0]
     return (getattr(method, section) or {}) if section in (*_SECTIONS, "strategy") else {}
 

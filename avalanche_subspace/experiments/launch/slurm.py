@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.workers import Failure, attempt
@@ -14,7 +15,7 @@ _DEFAULTS = {"name": "avalanche-subspace", "timeout_min": 24 * 60}
 _MAX_TIMEOUTS = 20
 
 
-def make_executor(output: OutputFolder, parameters: dict[str, Any], cluster: str = "slurm") -> Any:
+def make_executor(output: OutputFolder, parameters: Arguments, cluster: str = "slurm") -> Any:
     try:
         import submitit
     except ImportError:

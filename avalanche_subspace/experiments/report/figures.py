@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from avalanche_subspace.experiments import storage
+from avalanche_subspace.experiments.records import Curve, Result, Scalars
 from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.metrics.formulas import seen_accuracies
 
@@ -37,7 +38,7 @@ def draw_figures(variants: Sequence[Variant]) -> Iterator[tuple[str, str, bytes]
                 yield f"figures/{name}{f'-{page + 1}' * bool(page)}.png", title, content.getvalue()
 
 
-def _line_style(index: int) -> dict[str, Any]:
+def _line_style(index: int) -> dict[str, str]:
     return {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "-."}
 
 
@@ -82,7 +83,7 @@ def _plot_seeds(axes: Any, start: int, curves: np.ndarray, joint: bool, label: s
         )
 
 
-def _seen(result: dict[str, Any], joint: bool) -> list[float]:
+def _seen(result: Result, joint: bool) -> list[float]:
     matrix, sizes = result["accuracy_matrix"], result["test_sizes"]
     return [fmean(matrix[0], weights=sizes)] if joint else seen_accuracies(matrix, sizes)
 
@@ -143,7 +144,7 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
         )
 
 
-def _free_share(logs: dict[tuple[int, str], Any]) -> Iterator[Drawn]:
+def _free_share(logs: dict[tuple[int, str], Scalars]) -> Iterator[Drawn]:
     tags = ("Protection/free_share", "GPM/free_share")
     if curves := [(*key, curve) for key, log in logs.items() for curve in _curves(log, tags).values()]:
         figure, [axes] = _panels(1, 1, (6.5, 3), "after experience", "free share")
@@ -153,16 +154,16 @@ def _free_share(logs: dict[tuple[int, str], Any]) -> Iterator[Drawn]:
         yield "free_share", "Share of the weight space that is still free (first seed)", _legend(figure)
 
 
-def _curves(log: dict[str, Any], prefix: str | tuple[str, ...]) -> dict[str, Any]:
+def _curves(log: Scalars, prefix: str | tuple[str, ...]) -> dict[str, Curve]:
     return {tag: curve for tag, curve in log["curves"].items() if tag.startswith(prefix)}
 
 
-def _mark_boundaries(axes: Any, log: dict[str, Any]) -> None:
+def _mark_boundaries(axes: Any, log: Scalars) -> None:
     for step in log["boundaries"][:-1]:
         axes.axvline(step, color="0.85", linewidth=0.8, zorder=0)
 
 
-def _eigenvalues(logs: dict[str, Any]) -> Figure:
+def _eigenvalues(logs: dict[str, Scalars]) -> Figure:
     figure, panels = _panels(
         len(logs), 1 if len(logs) < 4 else 2, (8 if len(logs) < 4 else 5.5, 1.9), "step", "eigenvalue"
     )
@@ -180,7 +181,7 @@ def _eigenvalues(logs: dict[str, Any]) -> Figure:
     return _legend(figure)
 
 
-def _overlaps(logs: dict[str, Any]) -> Figure:
+def _overlaps(logs: dict[str, Scalars]) -> Figure:
     figure, panels = _panels(2 * len(logs), 2, (5.5, 1.8), "step", "overlap")
     pairs = ((label, log, part) for label, log in logs.items() for part in ("top", "next"))
     for axes, (label, log, part) in zip(panels, pairs, strict=True):

@@ -15,6 +15,7 @@ from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.experiments.records import Result
 
 _OF_A_COMPARISON = ("benchmark", "validation")
 _OF_A_METHOD = (*_OF_A_COMPARISON, "model", "optimizer", "scheduler", "criterion", "training", "methods")
@@ -26,7 +27,7 @@ class Variant:
 
     method: str
     point: str
-    results: dict[int, dict[str, Any]] = field(default_factory=dict)
+    results: dict[int, Result] = field(default_factory=dict)
     folders: dict[int, RunFolder] = field(default_factory=dict)
 
     @property
@@ -86,7 +87,7 @@ def _refuse_strangers(variants: Sequence[Variant]) -> None:
 
 
 def _matters(key: str, *values: Any) -> bool:
-    """Files may have moved between two runs, and an early run does not record its defaults."""
+    """Files may have moved between two runs, and a later run may record more settings."""
     are_places = all(isinstance(value, str) and Path(value).is_absolute() for value in values)
     is_unknown = any(value in ("unset", None) for value in values)
     return not (are_places or is_unknown or key.rpartition(".")[2] in IDLE_ARGUMENTS)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
+from avalanche_subspace.experiments.records import Hardware
 from avalanche_subspace.experiments.report import tables
 from avalanche_subspace.experiments.report.results import Variant
 
@@ -31,7 +32,7 @@ def setup(variants: Sequence[Variant]) -> list[str]:
     if not configs:
         return []
     lines = [f"Benchmark: {text}" for text in dict.fromkeys(_text(c["benchmark"]) for c in configs.values())]
-    scenarios = (result.get("scenario") for variant in variants for result in variant.results.values())
+    scenarios = (result["scenario"] for variant in variants for result in variant.results.values())
     lines += [
         f"Scenario: {name}. {_SCENARIOS.get(name, '')}" for name in dict.fromkeys(filter(None, scenarios))
     ]
@@ -88,6 +89,6 @@ def origin(variants: Sequence[Variant]) -> list[str]:
     return ["## Origin", "\n".join([*lines, "- Settings: each run's `config.yaml`"])]
 
 
-def _hardware(facts: dict[str, Any]) -> str:
-    several = " in each of {processes} processes" if facts.get("processes", 1) > 1 else ""
+def _hardware(facts: Hardware) -> str:
+    several = " in each of {processes} processes" if facts["processes"] > 1 else ""
     return ("{processor}, device {device}, {threads} thread(s)" + several).format(**facts)

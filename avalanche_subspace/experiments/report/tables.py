@@ -44,7 +44,7 @@ def latex(rows: Rows) -> str:
     return table.to_latex(column_format="l" + "r" * (len(header) - 1))
 
 
-def comma_separated(records: Sequence[dict[str, Any]]) -> str:
+def comma_separated(records: Sequence[dict[str, object]]) -> str:
     table = pd.DataFrame([{key: _inert(value) for key, value in record.items()} for record in records])
     return table.to_csv(index=False, lineterminator="\n")
 

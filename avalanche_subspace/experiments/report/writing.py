@@ -1,7 +1,8 @@
 """The ``report`` command: report.md, table.csv, table.tex and the figures."""
 
+import shlex
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 from urllib.parse import quote
 
 from avalanche_subspace.experiments.errors import UsageError, unknown
@@ -25,14 +26,21 @@ FIGURES = {
 }
 
 
+def show_report(folder: Path, baseline: str | None = None) -> None:
+    print(f"\n{write_report(OutputFolder(folder), baseline)}\n")
+    print(f"Report: {folder / 'report.md'}")
+    print(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
+    print("        then open http://localhost:6006/?smoothing=0 and see the group Comparison")
+
+
 def write_report(output: OutputFolder, baseline: str | None = None) -> str:
     """Returns the main table."""
     about, variants = output.about(), load_variants(output)
     output.check_report_is_ours()
     if baseline is not None and baseline not in (finished := {variant.method for variant in variants}):
         raise UsageError(f"--baseline: {unknown('finished method', baseline, finished)}")
-    named = baseline or about.get("baseline") or []
-    baselines = _baseline_of(about.get("methods", []), variants, [named] if isinstance(named, str) else named)
+    named = [baseline] if baseline else about.get("baseline", [])
+    baselines = _baseline_of(about.get("methods", []), variants, named)
     rank_by = about.get("rank_by", "average_accuracy")
     ranked = rankings(variants, rank_by)
     shown = [v for v in variants if v.method not in ranked or v is ranked[v.method][0]]
@@ -153,8 +161,12 @@ def _ranking_table(points: Sequence[Variant]) -> str:
     return tables.markdown([["Setting", "Seeds", *FIGURES.values()], *rows])
 
 
-def _record(variant: Variant, partner: Variant | None) -> dict[str, Any]:
-    record: dict[str, Any] = {"method": variant.method, "grid": variant.point, "seeds": len(variant.results)}
+def _record(variant: Variant, partner: Variant | None) -> dict[str, object]:
+    record: dict[str, object] = {
+        "method": variant.method,
+        "grid": variant.point,
+        "seeds": len(variant.results),
+    }
     for key in (*FIGURES, "seconds"):
         record[key], record[f"{key}_std"] = mean_and_deviation(list(variant.by_seed(key).values()))
     for key in FIGURES if partner else ():

@@ -14,6 +14,7 @@ from avalanche_subspace.experiments.config.components import (
     find,
     signature,
 )
+from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.errors import UsageError, blaming
 from avalanche_subspace.experiments.run.watching import Watch
 from avalanche_subspace.host.faults import make_gradients_viewable
@@ -21,27 +22,27 @@ from avalanche_subspace.host.faults import make_gradients_viewable
 _PROJECTION_WIDTH = 128
 
 
-def build_strategy(settings: dict[str, Any], device: torch.device, logger: Any) -> Any:
+def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any:
     with blaming("model"):
-        model = build(settings["model"], "model")
-        if find(settings["strategy"]["type"], "strategy") is SCR and not isinstance(model, SCRModel):
+        model = build(settings.model, "model")
+        if find(settings.strategy["type"], "strategy") is SCR and not isinstance(model, SCRModel):
             model = _with_projection(model)
         model = model.to(device)
     with blaming("optimizer"):
-        optimizer = build(settings["optimizer"], "optimizer", model.parameters())
+        optimizer = build(settings.optimizer, "optimizer", model.parameters())
     with blaming("criterion"):
-        criterion = build(settings["criterion"], "criterion")
+        criterion = build(settings.criterion, "criterion")
     with blaming("metrics"):
-        metrics = [build(spec, "metric") for spec in settings["metrics"]]
+        metrics = [build(spec, "metric") for spec in settings.metrics]
     with blaming("plugins"):
-        plugins = [build(spec, "plugin") for spec in settings["plugins"]]
+        plugins = [build(spec, "plugin") for spec in settings.plugins]
     with blaming("scheduler"):
-        scheduler = build(settings["scheduler"], "scheduler", optimizer) if settings["scheduler"] else None
+        scheduler = build(settings.scheduler, "scheduler", optimizer) if settings.scheduler else None
         plateau = scheduler if isinstance(scheduler, ReduceLROnPlateau) else None
         if scheduler and not plateau:
             plugins.append(LRSchedulerPlugin(scheduler))
-    if plateau or settings.get("early_stopping"):
-        plugins.append(Watch(criterion, plateau, settings.get("early_stopping")))
+    if plateau or settings.early_stopping:
+        plugins.append(Watch(criterion, plateau, settings.early_stopping))
     offered = {
         "model": model,
         "optimizer": optimizer,
@@ -50,12 +51,12 @@ def build_strategy(settings: dict[str, Any], device: torch.device, logger: Any) 
         "evaluator": EvaluationPlugin(*metrics, loggers=[logger], collect_all=False),
         "device": device,
     }
-    accepted = signature(find(settings["strategy"]["type"], "strategy"))[0]
+    accepted = signature(find(settings.strategy["type"], "strategy"))[0]
     with blaming("strategy"):
         if "feature_extractor" in accepted:
             offered |= {"classifier": _take_head(model), "feature_extractor": model}
         supplied = {key: value for key, value in offered.items() if key in accepted}
-        strategy = build(settings["training"] | settings["strategy"], "strategy", **supplied)
+        strategy = build(settings.arguments, "strategy", **supplied)
     make_gradients_viewable(strategy)
     return strategy
 

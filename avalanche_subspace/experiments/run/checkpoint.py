@@ -3,7 +3,7 @@
 import io
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import dill
 import torch
@@ -12,11 +12,35 @@ from avalanche.benchmarks.utils.flat_data import FlatData
 from avalanche.training.determinism.rng_manager import RNGManager
 from torch import Tensor, nn
 
+from avalanche_subspace import _migration
+from avalanche_subspace._state import Saved
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.host.faults import random_state_for
-from avalanche_subspace.parallel.team import current_team
+
+# Objects that a pickle refers to by these names, and does not hold.
+Named = dict[str, object]
+
+
+class Stored(TypedDict):
+    """A checkpoint's file, which ``torch.load(weights_only=True)`` opens.
+
+    Attributes:
+        device: a run goes on only on this kind of device, and with these ``train_sizes``.
+        progress: the fields of ``Progress``.
+        pickle: the strategy and the global random state, as the bytes of a dill pickle.
+        tensors: those that the pickle refers to by position.
+        events: a copy of the events file.
+    """
+
+    format_version: int
+    device: str
+    train_sizes: list[int]
+    progress: Saved
+    pickle: Tensor
+    tensors: list[Tensor]
+    events: Tensor | None
 
 
 @dataclass
@@ -35,9 +59,9 @@ class Progress:
     untrained: list[float] | None = None
 
 
-def externals(streams: Streams, logger: Any) -> dict[str, Any]:
+def externals(streams: Streams, logger: Any) -> Named:
     """What every run builds anew, by name. The names are part of the stored format."""
-    named: dict[str, Any] = {"logger": logger}
+    named: Named = {"logger": logger}
     seen: set[int] = set()
 
     def add(name: str, node: Any) -> None:
@@ -65,7 +89,7 @@ def externals(streams: Streams, logger: Any) -> dict[str, Any]:
     return named
 
 
-def pickled(content: Any, named: dict[str, Any]) -> tuple[bytes, list[Tensor]]:
+def pickled(content: Any, named: Named) -> tuple[bytes, list[Tensor]]:
     """The pickle, and apart from it the tensors, which ``torch.save`` stores better."""
     references: dict[int, Any] = {id(value): name for name, value in named.items()}
     tensors: list[Tensor] = []
@@ -94,7 +118,7 @@ def save(
     strategy.evaluator.reset_last_metrics()
     with random_state_for(strategy.device):
         content, tensors = pickled((strategy, RNGManager), externals(streams, logger))
-    data = {
+    data: Stored = {
         "format_version": storage.FORMAT_VERSION,
         "progress": asdict(progress),
         "device": strategy.device.type,
@@ -111,8 +135,8 @@ def as_tensor(content: bytes) -> Tensor:
 
 
 def logged_events(path: Path) -> bytes:
-    """The TensorBoard file as it was at the checkpoint. Early checkpoints hold no copy of it."""
-    events = read(path, torch.device("cpu")).get("events")
+    """The TensorBoard file as it was at the checkpoint."""
+    events = read(path, torch.device("cpu"))["events"]
     return b"" if events is None else events.numpy().tobytes()
 
 
@@ -125,13 +149,20 @@ def save_tensors(path: Path, data: Any) -> None:
 
 
 def load(
-    path: Path, streams: Streams, logger: Any, device: torch.device, *, first_only: bool = False
+    path: Path,
+    streams: Streams,
+    logger: Any,
+    device: torch.device,
+    *,
+    first_only: bool = False,
+    content: bytes | None = None,
 ) -> tuple[Any, Progress]:
     """The strategy and progress. It also sets the global random generators, and runs code.
 
     With ``first_only``, the streams may differ from the saved ones after their first experience.
+    ``content`` is that of the file, for a process that does not have it.
     """
-    data = read(path, device, _first_copy(path))
+    data = read(path, device, io.BytesIO(content) if content else None)
     if data["device"] != device.type:
         raise UsageError(f"{path} was saved on {data['device']}, and cannot go on with {device.type}")
     compared = slice(1 if first_only else None)
@@ -142,29 +173,24 @@ def load(
     return strategy, Progress(**data["progress"])
 
 
-def _first_copy(path: Path) -> io.BytesIO | None:
-    """Only the first of several processes has the file."""
-    team = current_team()
-    return io.BytesIO(team.copied(b"" if team.rank else path.read_bytes())) if team.size > 1 else None
-
-
-def read(path: Path, device: torch.device, content: io.BytesIO | None = None) -> dict[str, Any]:
+def read(path: Path, device: torch.device, content: io.BytesIO | None = None) -> Stored:
     """What was on any accelerator comes to ``device``."""
     places = {name: str(device) for name in ("mps", "mps:0", *(f"cuda:{index}" for index in range(64)))}
     try:
-        return storage.supported(torch.load(content or path, map_location=places, weights_only=True), path)
+        data = torch.load(content or path, map_location=places, weights_only=True)
+        return _migration.checkpoint(storage.supported(data, path))
     except (RuntimeError, EOFError, OSError, dill.UnpicklingError) as error:
         raise UsageError(f"{path} is damaged ({error}). Delete it to start this run again.") from error
 
 
-def unpickled(data: dict[str, Any], named: dict[str, Any], device: torch.device) -> Any:
+def unpickled(data: Stored, named: Named, device: torch.device) -> Any:
     named = named | {"device": device, "cpu": torch.device("cpu")}
 
     class Unpickler(dill.Unpickler):
         def persistent_load(self, reference: Any) -> Any:
             return data["tensors"][reference] if isinstance(reference, int) else named[reference]
 
-    return Unpickler(io.BytesIO(data["pickle"].numpy())).load()
+    return Unpickler(io.BytesIO(data["pickle"].numpy().tobytes())).load()
 
 
 def _sizes(streams: Streams) -> list[int]:

@@ -10,6 +10,7 @@ from avalanche.models import TrainEvalModel
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.host.faults import copy_model
 from avalanche_subspace.host.splitting import split
+from avalanche_subspace.parallel import ALONE, Team
 
 MAIN = "main"
 
@@ -35,7 +36,9 @@ class _Tally(SupervisedPlugin):
         self._correct, self._total = Counter(), 0
 
 
-def evaluate(strategy: Any, experiences: Sequence[Any], *, logged: bool) -> dict[str, list[float]]:
+def evaluate(
+    strategy: Any, experiences: Sequence[Any], *, logged: bool, team: Team = ALONE
+) -> dict[str, list[float]]:
     """Each classifier's accuracy on each experience.
 
     It runs on a copy, since evaluating future experiences grows Avalanche's heads. Only one stream
@@ -45,7 +48,7 @@ def evaluate(strategy: Any, experiences: Sequence[Any], *, logged: bool) -> dict
     strategy.model, strategy.evaluator.active = copy_model(model), logged
     strategy.plugins.append(tally)
     try:
-        with private_randomness(0), split(strategy):
+        with private_randomness(0), split(strategy, team):
             strategy.eval(experiences)
     finally:
         strategy.plugins.remove(tally)

@@ -13,6 +13,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from avalanche_subspace._state import Arguments
+from avalanche_subspace.experiments.records import Curve
+
 _FLUSH_SECONDS = 5
 
 
@@ -82,7 +85,7 @@ class EventLog(TensorboardLogger):
             if event.HasField("summary"):
                 self._appender.add_event(event, event.step)
 
-    def log_hyperparameters(self, values: dict[str, Any], metric_tags: Iterable[str]) -> None:
+    def log_hyperparameters(self, values: Arguments, metric_tags: Iterable[str]) -> None:
         # add_hparams would put them in a run of their own, apart from the curves.
         for summary in hparams(values, dict.fromkeys(metric_tags, 0))[:2]:
             self._appender.add_summary(summary)
@@ -97,10 +100,10 @@ class EventLog(TensorboardLogger):
             if value.tag.startswith(prefix) and value.HasField("image")
         }
 
-    def scalars(self, prefixes: tuple[str, ...]) -> dict[str, dict[str, list[Any]]]:
+    def scalars(self, prefixes: tuple[str, ...]) -> dict[str, Curve]:
         """The logged curves whose tags start with one of ``prefixes``."""
         self.sync()
-        curves: dict[str, dict[str, list[Any]]] = {}
+        curves: dict[str, Curve] = {}
         for event in LegacyEventFileLoader(str(self._path)).Load():
             for value in event.summary.value:
                 if value.tag.startswith(prefixes) and value.HasField("simple_value"):

@@ -13,7 +13,7 @@ from avalanche.training import JointTraining
 from avalanche.training.determinism.rng_manager import RNGManager
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace.curvature.memory import JOBS_VARIABLE
+from avalanche_subspace._memory import JOBS_VARIABLE
 from avalanche_subspace.experiments.config.plan import Options, Run
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.experiments.run import checkpoint, final_model, recording, sharing
@@ -31,29 +31,29 @@ from avalanche_subspace.host.faults import (
     without_deprecation_notices,
 )
 from avalanche_subspace.metrics.formulas import seen_accuracies
-from avalanche_subspace.parallel.team import current_team
+from avalanche_subspace.parallel import ALONE, Team
 
 # Within an experience, an epoch is saved once training has taken this many times as long as the last save.
 _TRAINING_PER_SAVE = 20
 
 
-def execute(run: Run, options: Options, slot: int = 0) -> None:
+def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> None:
     """In a team, every process calls this, and all but the first have a scratch folder as their output."""
-    folder, team = options.output.run(run.folder), current_team()
+    folder = options.output.run(run.folder)
     with folder.lock(), whole_batch_loading(), without_deprecation_notices():
         if team.copied(folder.is_finished()):
             return
         folder.failure.unlink(missing_ok=True)
         if options.jobs > 1:
             os.environ.setdefault(JOBS_VARIABLE, str(options.jobs))
-        if run.settings["threads"] or options.processes > 1:
-            threads = run.settings["threads"] or torch.get_num_threads()
+        if run.settings.threads or options.processes > 1:
+            threads = run.settings.threads or torch.get_num_threads()
             torch.set_num_threads(max(threads // options.processes, 1))
-        device = choose_device(run.settings["device"], slot)
-        origin = provenance(device)
-        streams = build_streams(run.settings["benchmark"], run.settings["validation"])
+        device = choose_device(run.settings.device, slot)
+        origin = provenance(device, team.size)
+        streams = build_streams(run.settings.benchmark, run.settings.validation)
         with closing(EventLog(folder.events)) as log, opened_loggers(run, folder.logs) as loggers:
-            trainer = _Trainer(run, folder, streams, log, device, options.progress_bars, loggers)
+            trainer = _Trainer(run, folder, streams, log, device, options.progress_bars, team, loggers)
             trainer.start(options.output if options.share_first_experience else None)
             while trainer.progress.experiences < len(streams.train):
                 trainer.advance()
@@ -71,11 +71,12 @@ class _Trainer:
         log: EventLog,
         device: torch.device,
         bars: bool,
+        team: Team,
         loggers: Sequence[Any] = (),
     ) -> None:
         self._run, self._streams, self._log, self._device, self._bars = run, streams, log, device, bars
         self._checkpoint, self._loggers = folder.checkpoint, loggers
-        self._team = current_team()
+        self._team = team
         if self._team.copied(self._checkpoint.exists()):
             self._load(self._checkpoint)
         else:
@@ -104,8 +105,10 @@ class _Trainer:
         recording.log_hyperparameters(self._log, self._run)
         if isinstance(self.strategy, JointTraining):
             return
-        if self._run.settings["forward_transfer"]:
-            progress.untrained = evaluate(self.strategy, self._streams.test, logged=False)[MAIN]
+        if self._run.settings.forward_transfer:
+            progress.untrained = evaluate(self.strategy, self._streams.test, logged=False, team=self._team)[
+                MAIN
+            ]
         if shared:
             self._adopt_first_experience(shared)
 
@@ -119,7 +122,8 @@ class _Trainer:
         folder = sharing.shared_folder(output, run, self._device.type)
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.lock(), closing(EventLog(folder.events)) as log:
-            donor = _Donor(run, folder, self._streams, log, self._device, self._bars)
+            sharing.discard_if_outdated(folder, run)
+            donor = _Donor(run, folder, self._streams, log, self._device, self._bars, self._team)
             if not donor.progress.experiences:
                 donor.advance()
         self._load(folder.checkpoint, first_only=True)
@@ -135,7 +139,7 @@ class _Trainer:
         for plugin in strategy.plugins:
             if isinstance(plugin, EOPCPlugin) and not self._bars:
                 plugin.progress = False
-        if self._run.settings["compile"]:
+        if self._run.settings.compile:
             strategy.model.compile()
 
         finished, next_save = False, 0.0
@@ -146,7 +150,12 @@ class _Trainer:
             )
             with attached(strategy, self._loggers):
                 finished = train(
-                    strategy, streams, index, self._run.settings, title if self._bars else self._pace
+                    strategy,
+                    streams,
+                    index,
+                    self._run.settings,
+                    title if self._bars else self._pace,
+                    self._team,
                 )
             if not (finished or self._bars):
                 self._pace.note(strategy)
@@ -162,7 +171,7 @@ class _Trainer:
         started = time.perf_counter()
         with attached(strategy, self._loggers):
             for name, stream in (("validation", streams.validation), ("test", streams.test)):
-                rows = evaluate(strategy, stream, logged=name == "test") if stream else {}
+                rows = evaluate(strategy, stream, logged=name == "test", team=self._team) if stream else {}
                 for classifier, row in rows.items():
                     progress.matrices.setdefault(name, {}).setdefault(classifier, []).append(row)
         progress.seconds += time.perf_counter() - started
@@ -195,11 +204,12 @@ class _Trainer:
         self._load(self._checkpoint)
 
     def _load(self, path: Path, *, first_only: bool = False) -> None:
+        content = self._team.copied(b"" if self._team.rank else path.read_bytes())
         self.strategy, self.progress = checkpoint.load(
-            path, self._streams, self._log, self._device, first_only=first_only
+            path, self._streams, self._log, self._device, first_only=first_only, content=content
         )
         # It may have been lowered since, after an evaluation that ran out of memory.
-        if size := (self._run.settings["training"] | self._run.settings["strategy"]).get("eval_mb_size"):
+        if size := self._run.settings.arguments.get("eval_mb_size"):
             self.strategy.eval_mb_size = size
 
 

@@ -41,7 +41,7 @@ def load(folder: RunFolder) -> nn.Module:
         )
     with restored_randomness():
         if folder.model.exists():
-            data = checkpoint.read(folder.model, CPU)
+            data: Any = checkpoint.read(folder.model, CPU)
             model, attributes = checkpoint.unpickled(data, {}, CPU), data["attributes"]
         else:
             model, attributes = _rebuilt(folder)
@@ -49,19 +49,19 @@ def load(folder: RunFolder) -> nn.Module:
     return model.eval()
 
 
-def _attributes(streams: Streams) -> dict[str, Any]:
+def _attributes(streams: Streams) -> dict[str, object]:
     return {
         "class_names": streams.class_names(),
         "normalization": getattr(streams.benchmark, "normalization", None),
     }
 
 
-def _rebuilt(folder: RunFolder) -> tuple[nn.Module, dict[str, Any]]:
+def _rebuilt(folder: RunFolder) -> tuple[nn.Module, dict[str, object]]:
     """For a run that saved only weights. Its heads take their sizes from the data."""
     config = load_config(folder.config)
     [method] = config.methods
     settings = checked_settings(config.settings(method), method)
-    streams = build_streams(settings["benchmark"], settings["validation"])
+    streams = build_streams(settings.benchmark, settings.validation)
     if folder.checkpoint.exists():
         with random_state_for(CPU):
             named = checkpoint.externals(streams, BaseLogger())

@@ -10,6 +10,7 @@ from typing import Any
 from avalanche.logging import TextLogger, WandBLogger
 from matplotlib.figure import Figure
 
+from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.config.components import build, find, signature
 from avalanche_subspace.experiments.config.plan import Run
 
@@ -19,10 +20,10 @@ def opened_loggers(run: Run, logs: Path) -> Iterator[list[Any]]:
     """Each start of a run gets a new numbered folder, because these loggers overwrite their files."""
     folder, loggers = next(logs / str(number) for number in count() if not (logs / str(number)).exists()), []
     with ExitStack() as stack:
-        for spec in run.settings["loggers"]:
+        for spec in run.settings.loggers:
             folder.mkdir(parents=True, exist_ok=True)
             kind = find(spec["type"], "logger")
-            offered: dict[str, Any] = dict.fromkeys(("log_folder", "tb_log_dir", "dir"), str(folder))
+            offered: Arguments = dict.fromkeys(("log_folder", "tb_log_dir", "dir"), str(folder))
             offered |= {"run_name": run.folder.as_posix(), "config": run.as_config()}
             if kind is TextLogger:
                 offered["file"] = stack.enter_context((folder / "log.txt").open("a"))

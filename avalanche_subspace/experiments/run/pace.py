@@ -35,7 +35,7 @@ class Pace(SupervisedPlugin):
     def note(self, strategy: Any, within_epoch: float = 0.0) -> None:
         index = min(strategy.clock.train_exp_counter, len(self._sizes) - 1)
         if isinstance(strategy, ResumableStrategy):
-            epoch, epochs = strategy.epochs_done, strategy._epoch_count()
+            epoch, epochs = strategy.epochs_done, strategy.epoch_count()
         else:
             epoch, epochs = strategy.clock.train_exp_epochs, strategy.train_epochs
         done = (sum(self._sizes[:index]) + self._sizes[index] * (epoch + within_epoch) / epochs) / sum(

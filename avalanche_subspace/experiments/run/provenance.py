@@ -6,23 +6,22 @@ import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from avalanche_subspace.parallel.team import current_team
+from avalanche_subspace.experiments.records import Hardware, Origin
 
 _PACKAGES = ("avalanche-subspace", "avalanche-lib", "hessian-eigenthings", "torch", "torchvision", "numpy")
 _CHECKOUT = Path(__file__).parents[3]
 
 
-def provenance(device: torch.device) -> dict[str, Any]:
+def provenance(device: torch.device, processes: int = 1) -> Origin:
     versions = {"python": platform.python_version()} | {name: metadata.version(name) for name in _PACKAGES}
-    hardware = {
+    hardware: Hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": _processor(),
         "threads": torch.get_num_threads(),
-        "processes": current_team().size,
+        "processes": processes,
     }
     return {"versions": versions, "commit": _commit(), "hardware": hardware}
 

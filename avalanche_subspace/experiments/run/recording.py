@@ -7,11 +7,12 @@ from typing import Any
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.plan import Run, point_label
 from avalanche_subspace.experiments.folder import RunFolder
+from avalanche_subspace.experiments.records import Figures, Origin, Result
 from avalanche_subspace.experiments.run.checkpoint import Progress
 from avalanche_subspace.experiments.run.evaluation import MAIN
 from avalanche_subspace.experiments.run.events import EventLog
 from avalanche_subspace.experiments.run.streams import Streams
-from avalanche_subspace.metrics.formulas import forward_transfer, summary
+from avalanche_subspace.metrics.formulas import forward_transfer, max_forgetting, seen_accuracies
 
 _HEADLINES = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting", "seconds")
 _KEPT_CURVES = (
@@ -30,16 +31,16 @@ _KEPT_CURVES = (
 def log_hyperparameters(log: EventLog, run: Run) -> None:
     # The same columns for every run: TensorBoard takes them from whichever it reads first.
     settings = run.settings
-    training = settings["training"] | settings["strategy"]
+    training = settings.arguments
     values = {
         "method": run.method,
         "seed": run.seed,
         "grid": point_label(run.point),
-        "strategy": settings["strategy"]["type"],
-        "plugins": ", ".join(plugin["type"] for plugin in settings["plugins"]),
-        "model": settings["model"]["type"],
-        "optimizer": settings["optimizer"]["type"],
-        "lr": settings["optimizer"].get("lr", "default"),
+        "strategy": settings.strategy["type"],
+        "plugins": ", ".join(plugin["type"] for plugin in settings.plugins),
+        "model": settings.model["type"],
+        "optimizer": settings.optimizer["type"],
+        "lr": settings.optimizer.get("lr", "default"),
         "train_epochs": training.get("train_epochs", 1),
         "train_mb_size": training.get("train_mb_size", 1),
     }
@@ -49,12 +50,12 @@ def log_hyperparameters(log: EventLog, run: Run) -> None:
 def log_comparison(loggers: Sequence[Any], progress: Progress, streams: Streams) -> None:
     """Against the experience, so that methods overlay whatever their numbers of steps."""
     step = progress.experiences - 1
-    values: dict[str, Any] = {"Comparison/seconds": progress.seconds}
+    values: dict[str, object] = {"Comparison/seconds": progress.seconds}
     for stream, group in (("test", "Comparison"), ("validation", "Comparison_on_validation")):
         if stream in progress.matrices:
             figures = _figures(progress, streams, stream)
             figures["average_accuracy"] = fmean(figures["accuracy_matrix"][-1][: step + 1])
-            values |= {f"{group}/{name}": figures[name] for name in _HEADLINES[:3]}
+            values |= {f"{group}/{name}": figures.get(name) for name in _HEADLINES[:3]}
     row = progress.matrices["test"][MAIN][-1]
     values |= {
         f"Experience_accuracy/Exp{index:03}": accuracy for index, accuracy in enumerate(row[: step + 1])
@@ -65,7 +66,7 @@ def log_comparison(loggers: Sequence[Any], progress: Progress, streams: Streams)
 
 
 def write_results(
-    folder: RunFolder, run: Run, progress: Progress, streams: Streams, log: EventLog, origin: dict[str, Any]
+    folder: RunFolder, run: Run, progress: Progress, streams: Streams, log: EventLog, origin: Origin
 ) -> None:
     curves = {"boundaries": progress.boundaries, "curves": log.scalars(_KEPT_CURVES)}
     storage.write_json(folder.scalars, curves, indent=None)
@@ -73,15 +74,14 @@ def write_results(
         with storage.atomic(folder.path / f"eopc-{experience:03}-{name}.png") as file:
             file.write(image)
     others = [name for name in progress.matrices["test"] if name != MAIN]
-    result = {
+    result: Result = {
         "method": run.method,
         "seed": run.seed,
         "grid": run.point,
         "seconds": progress.seconds,
         **origin,
         "scenario": streams.scenario(),
-        "forward_transfer": progress.untrained
-        and forward_transfer(progress.matrices["test"][MAIN], progress.untrained),
+        "forward_transfer": forward_transfer(progress.matrices["test"][MAIN], progress.untrained or []),
         **_figures(progress, streams, "test"),
         "other_classifiers": {name: _figures(progress, streams, "test", name) for name in others},
         "validation": _figures(progress, streams, "validation") if streams.validation else None,
@@ -90,7 +90,17 @@ def write_results(
     storage.write_json(folder.result, result)
 
 
-def _figures(progress: Progress, streams: Streams, stream: str, classifier: str = MAIN) -> dict[str, Any]:
+def _figures(progress: Progress, streams: Streams, stream: str, classifier: str = MAIN) -> Figures:
     matrix = progress.matrices[stream][classifier]
     sizes = [len(experience.dataset) for experience in getattr(streams, stream)]
-    return summary(matrix, sizes, joint=len(matrix) < progress.experiences) | {"test_sizes": sizes}
+    return figures_of(matrix, sizes, joint=len(matrix) < progress.experiences)
+
+
+def figures_of(matrix: list[list[float]], sizes: list[int], *, joint: bool = False) -> Figures:
+    return {
+        "accuracy_matrix": matrix,
+        "average_accuracy": fmean(matrix[-1]),
+        "average_incremental_accuracy": None if joint else fmean(seen_accuracies(matrix, sizes)),
+        "average_max_forgetting": 0.0 if joint else max_forgetting(matrix),
+        "test_sizes": sizes,
+    }

@@ -10,6 +10,7 @@ from avalanche.benchmarks.datasets import default_dataset_location
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.datasets.splits import hold_out
 from avalanche_subspace.experiments.config.components import build
+from avalanche_subspace.experiments.config.schema import Spec
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.host.faults import with_dataset
 
@@ -74,7 +75,7 @@ class Streams:
         return [[each[output] for output in sorted(each)] for each in named]
 
 
-def build_streams(spec: dict[str, Any], validation: float) -> Streams:
+def build_streams(spec: Spec, validation: float) -> Streams:
     """The same for every training seed: only the benchmark's own ``seed`` orders the classes."""
     with private_randomness(spec.get("seed") or 0):
         try:
@@ -97,7 +98,7 @@ def build_streams(spec: dict[str, Any], validation: float) -> Streams:
     return Streams(kept, held, test, benchmark)
 
 
-def _download_advice(spec: dict[str, Any], error: Exception) -> str:
+def _download_advice(spec: Spec, error: Exception) -> str:
     name = spec["type"]
     folder, files, inside = next((v for key, v in _DOWNLOADS.items() if key in name), ("", "its files", ""))
     root = spec.get("dataset_root") or default_dataset_location(folder)

@@ -11,17 +11,24 @@ from torch import Tensor
 from tqdm import tqdm
 
 from avalanche_subspace._isolation import replaced
+from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.experiments.run.updates import Updates
 from avalanche_subspace.experiments.run.watching import Watch
 from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data, repairs_for
 from avalanche_subspace.host.splitting import split
 from avalanche_subspace.host.strategy import position
+from avalanche_subspace.parallel import Team
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 
 
 def train(
-    strategy: Any, streams: Streams, index: int, settings: dict[str, Any], display: str | SupervisedPlugin
+    strategy: Any,
+    streams: Streams,
+    index: int,
+    settings: Settings,
+    display: str | SupervisedPlugin,
+    team: Team,
 ) -> bool:
     """Returns whether that experience is finished. A strategy that can resume trains only one epoch.
 
@@ -33,9 +40,9 @@ def train(
         bar = stack.enter_context(tqdm(desc=title, unit="step", leave=False, disable=title is None))
         autocast = stack.enter_context(ExitStack())
         first: list[Any] = [_Supervision(bar, autocast), *([] if title else [display])]
-        if settings["accumulate"] > 1 or settings["clip_gradient_norm"]:
-            first.append(Updates(settings["accumulate"], settings["clip_gradient_norm"]))
-        last = [_Autocast(autocast)] if settings["bfloat16"] else []
+        if settings.accumulate > 1 or settings.clip_gradient_norm:
+            first.append(Updates(settings.accumulate, settings.clip_gradient_norm))
+        last = [_Autocast(autocast)] if settings.bfloat16 else []
         # Attached for this call only, so that no checkpoint refers to them.
         strategy.plugins[:] = [*first, *strategy.plugins, *last]
         for plugin in (*first, *last):
@@ -44,7 +51,7 @@ def train(
             watched = streams.validation if joint else streams.validation[index : index + 1]
             stack.enter_context(replaced(watch, "validation", watched))
         stack.enter_context(repairs_for(strategy))
-        stack.enter_context(split(strategy))
+        stack.enter_context(split(strategy, team))
         if isinstance(strategy, ResumableStrategy):
             return strategy.train_for(streams.train[index], 1, eval_streams=[streams.test])
         # A copy, because BiC replaces its experience's data set.

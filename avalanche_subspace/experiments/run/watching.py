@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
 from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.experiments.config.schema import EarlyStopping
 from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, publish
 
 
@@ -18,11 +19,15 @@ class Watch(SupervisedPlugin):
     """Checkpoints name this class. Without ``validation``, the schedule follows the training loss."""
 
     def __init__(
-        self, criterion: nn.Module, plateau: ReduceLROnPlateau | None, stopping: dict[str, Any] | None
+        self, criterion: nn.Module, plateau: ReduceLROnPlateau | None, stopping: EarlyStopping | None
     ) -> None:
         super().__init__()
         self.validation: Sequence[Any] = ()
-        self._criterion, self._plateau, self._stopping = criterion, plateau, stopping
+        self._criterion, self._plateau, self._stopping = (
+            criterion,
+            plateau,
+            stopping and stopping.model_dump(),
+        )
         self._rates = [group["lr"] for group in plateau.optimizer.param_groups] if plateau else []
         self._losses: list[Tensor] = []
         self._best: tuple[float, int, dict[str, Tensor]] | None = None
@@ -59,7 +64,7 @@ class Watch(SupervisedPlugin):
         if self._best is None or merit > self._best[0] + margin:
             self._best = merit, epoch, {name: t.clone() for name, t in strategy.model.state_dict().items()}
         _, best_epoch, weights = self._best
-        is_last = epoch + 1 >= getattr(strategy, "_main_epochs", strategy.train_epochs)
+        is_last = epoch + 1 >= getattr(strategy, "main_epochs", strategy.train_epochs)
         if is_last or epoch - best_epoch >= patience:
             strategy.model.load_state_dict(weights)
             publish(

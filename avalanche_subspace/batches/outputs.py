@@ -1,0 +1,50 @@
+"""What a model gives: finding its logits, and which of them count."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+# What Avalanche's heads give for a class that they have not learned.
+UNSEEN = -1000.0
+
+
+def field_of(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def logits_of(outputs: Any) -> Any:
+    """The field ``logits`` of a model's output if it has one, and else the output itself."""
+    logits = field_of(outputs, "logits")
+    return outputs if logits is None else logits
+
+
+def differentiable_outputs(outputs: Any) -> list[Tensor]:
+    leaves = tree_leaves(logits_of(outputs))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if not tensors:
+        raise TypeError(
+            f"The model gave a {type(outputs).__name__} with no .logits and no tensor of real numbers in it."
+        )
+    return [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def centred_like(values: Tensor, logits: Tensor) -> Tensor:
+    """``values``, less their mean over the classes that ``logits`` has learned. A single logit has none."""
+    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
+        return values
+    learned = (logits != UNSEEN) & logits.isfinite()
+    return values - (values * learned).sum(axis, keepdim=True) / learned.sum(axis, keepdim=True).clamp(min=1)
+
+
+def counted_outputs(logits: Tensor) -> int:
+    """The samples, tokens or pixels. Those that count for nothing have been set to 0."""
+    return (
+        int(torch.count_nonzero(logits.any(dim=_class_axis(logits)))) if logits.ndim > 1 else logits.numel()
+    )
+
+
+def _class_axis(logits: Tensor) -> int:
+    return 1 if logits.ndim > 3 else -1

@@ -1,0 +1,35 @@
+"""Drawing samples from an objective."""
+
+import zlib
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.batches.objective import Objective, Passes, Samples
+
+MAX_PASS = 128
+
+
+def read_seeded(objective: Objective, seed: int, indices: Tensor) -> Samples:
+    # The indices seed the augmentation, so that a resumed run finds the same fixed samples.
+    with private_randomness(zlib.crc32(indices.numpy().tobytes(), seed)):
+        return objective.read(indices)
+
+
+def spread(population: int, count: int) -> Tensor:
+    """Evenly, so that each task of a joined data set is likely to be among them."""
+    return torch.linspace(0, population - 1, min(count, population), dtype=torch.float64).long()
+
+
+def output_passes(objective: Objective, samples: int, seed: int, largest: int = MAX_PASS) -> Passes:
+    """For each batch of a draw of samples, a function that reads it and gives the model's outputs."""
+
+    def outputs(indices: Tensor) -> list[Tensor]:
+        return objective.outputs(read_seeded(objective, seed, indices).whole())
+
+    order = torch.randperm(objective.population, generator=torch.Generator().manual_seed(seed + 1))
+    drawn = order[: -(-samples // objective.row_size)]
+    batches = drawn.split(min(objective.batch_size, largest))
+    return Passes([partial(outputs, indices) for indices in batches], objective.team)

@@ -1,0 +1,1 @@
+"""The Hessian: its products, eigensolvers, the tracker and the spectrum."""

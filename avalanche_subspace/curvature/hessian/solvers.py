@@ -1,0 +1,88 @@
+"""The solver interface, and the solver that converges at every call."""
+
+import warnings
+from typing import Protocol, runtime_checkable
+
+import torch
+from hessian_eigenthings import lanczos
+
+from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace._state import PlainState
+from avalanche_subspace.curvature.hessian import krylov
+from avalanche_subspace.curvature.hessian.operator import HessianSampler
+from avalanche_subspace.curvature.hessian.subspace import Subspace
+
+
+class ConvergenceWarning(UserWarning):
+    """An eigensolve stopped above its tolerance."""
+
+
+@runtime_checkable
+class Solver(Protocol):
+    """Anything that can keep a Hessian's top subspace current."""
+
+    def solve(self, sampler: HessianSampler, k: int) -> Subspace:
+        """The k algebraically largest eigenpairs at the current weights.
+
+        It is called once a training step. Each experience brings a new ``sampler`` object, whose
+        ``draw(count)`` and ``fixed()`` give operators of hessian-eigenthings.
+        """
+
+
+def warn_if_unconverged(subspace: Subspace, tolerance: float) -> None:
+    if subspace.residual is not None and subspace.residual > tolerance:
+        # The text holds no changing figure, so that Python shows it once and not at every step.
+        warnings.warn(
+            f"A Hessian eigensolve did not converge to a relative residual of {tolerance}. "
+            "Raise max_products or tolerance; basis.residual has the figure reached.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
+
+
+def _lanczos_steps(k: int) -> int:
+    return 4 * k + 10
+
+
+class Lanczos(PlainState):
+    """A converged solve from a cold start, on the sampler's fixed samples.
+
+    hessian-eigenthings' Lanczos runs first. Its residuals are then checked with real products, and
+    the solve goes on from its vectors until they pass.
+
+    Args:
+        tolerance: the largest ‖Hv − λv‖ / |λ| to accept.
+        max_products: the products to spend before giving up with a ``ConvergenceWarning``;
+            by default 100 + 40 k.
+    """
+
+    def __init__(self, *, tolerance: float = 1e-3, max_products: int | None = None) -> None:
+        check_range(0, 1, tolerance=tolerance)
+        if max_products is not None:
+            check_counts(max_products=max_products)
+        self.tolerance = tolerance
+        self.max_products = max_products
+
+    def solve(self, sampler: HessianSampler, k: int) -> Subspace:
+        hessian = sampler.fixed()
+        budget = self.max_products or 100 + 40 * k
+        steps = max(k, min(_lanczos_steps(k), budget - k, hessian.size))
+        try:
+            # Its defaults rank by magnitude, and lose orthogonality after 50 steps.
+            first = lanczos(hessian, k=k, max_iter=steps, which="LA", reorthogonalize=True, seed=0)
+        except torch.linalg.LinAlgError as error:
+            raise FloatingPointError("the Hessian is not finite") from error
+        subspace = krylov.solve(
+            hessian,
+            k,
+            tolerance=self.tolerance,
+            max_products=budget - first.iterations,
+            generator=sampler.generator,
+            start=first.eigenvectors,
+        ).subspace
+        warn_if_unconverged(subspace, self.tolerance)
+        return subspace
+
+    def vectors_held(self, k: int) -> int:
+        """The most weight-sized vectors in memory at once."""
+        return max(_lanczos_steps(k) + 2 * k, krylov.vectors_held(k) + k)

@@ -1,0 +1,1 @@
+"""Kronecker factors: ``Curvature``, and what it needs for each kind of layer."""

@@ -1,0 +1,104 @@
+"""The curvature of one task or of several, as one set of Kronecker factors and diagonals.
+
+It is plain data, which checkpoints hold as it is. ``lowrank`` has the forms of a factor.
+"""
+
+from collections.abc import Callable
+from typing import TypedDict
+
+from torch import Tensor
+
+from avalanche_subspace._weights import Weights
+from avalanche_subspace.curvature.kronecker import lowrank
+from avalanche_subspace.curvature.kronecker.lowrank import Factor
+from avalanche_subspace.curvature.kronecker.measuring import Moments
+
+
+class LayerFactors(TypedDict):
+    """The curvature (``outputs`` / ``count``) ⊗ ``inputs``.
+
+    Each task adds w to the count, and w times a factor of mean eigenvalue 1 to each side. That is the
+    tasks' exact sum if they agree on one side, and has its trace in any case.
+    """
+
+    bias: bool
+    count: float
+    outputs: Factor
+    inputs: Factor
+
+
+class Factors(TypedDict):
+    layers: dict[str, LayerFactors]
+    diagonal: dict[str, Tensor]
+
+
+def empty() -> Factors:
+    return {"layers": {}, "diagonal": {}}
+
+
+def balanced(moments: Moments, weights: Weights) -> Factors:
+    """Each layer and each diagonal has a mean eigenvalue of 1."""
+    layers: dict[str, LayerFactors] = {
+        name: {
+            "bias": layer.bias,
+            "count": 1,
+            "outputs": lowrank.normalised(moments.outputs[name]),
+            "inputs": lowrank.normalised(moments.inputs[name]),
+        }
+        for name, layer in moments.layers.items()
+    }
+    diagonals = _by_group(moments.diagonal, weights).items()
+    return {"layers": layers, "diagonal": {n: d / d.mean() if d.mean() > 0 else d for n, d in diagonals}}
+
+
+def true_to_scale(moments: Moments, weights: Weights) -> Factors:
+    """Each layer has the trace that was measured, for one output."""
+    assert moments.centred is not None
+    centred, layers = moments.centred, {}
+    for name, layer in moments.layers.items():
+        outputs, inputs = lowrank.normalised(centred.outputs[name]), lowrank.normalised(moments.inputs[name])
+        size = (lowrank.traces(outputs) @ lowrank.traces(inputs)).item()
+        share = max(centred.traces[name].item() / centred.rows / (size or 1), 1e-30)
+        outputs, inputs = (lowrank.divided(side, 1 / share) for side in (outputs, inputs))
+        layers[name] = LayerFactors(bias=layer.bias, count=share, outputs=outputs, inputs=inputs)
+    diagonal = {name: centred.diagonal[name] / centred.rows for name in moments.diagonal}
+    return {"layers": layers, "diagonal": _by_group(diagonal, weights)}
+
+
+def total(earlier: Factors, later: Factors) -> Factors:
+    """What has grown in between takes its later size."""
+    layers, diagonal = earlier["layers"] | later["layers"], earlier["diagonal"] | later["diagonal"]
+    for name in earlier["layers"].keys() & later["layers"].keys():
+        terms = earlier["layers"][name], later["layers"][name]
+        bias = any(term["bias"] for term in terms)
+        layers[name] = {
+            "bias": bias,
+            "count": sum(term["count"] for term in terms),
+            "outputs": lowrank.total([term["outputs"] for term in terms]),
+            "inputs": lowrank.total([with_bias(term["inputs"], term["bias"], bias) for term in terms]),
+        }
+    for name in earlier["diagonal"].keys() & later["diagonal"].keys():
+        summed = lowrank.total([earlier["diagonal"][name], later["diagonal"][name]])
+        assert isinstance(summed, Tensor)
+        diagonal[name] = summed
+    return {"layers": layers, "diagonal": diagonal}
+
+
+def only(factors: Factors, layer: Callable[[str], bool], diagonal: Callable[[str], bool]) -> Factors:
+    return {
+        "layers": {name: each for name, each in factors["layers"].items() if layer(name)},
+        "diagonal": {name: each for name, each in factors["diagonal"].items() if diagonal(name)},
+    }
+
+
+def with_bias(inputs: Factor, has_bias: bool, needs_bias: bool) -> Factor:
+    """A bias that was frozen in one task may train in another."""
+    if has_bias == needs_bias:
+        return inputs
+    return lowrank.with_leading_zero(inputs) if needs_bias else lowrank.part(inputs, slice(1, None))
+
+
+def _by_group(diagonals: dict[str, Tensor], weights: Weights) -> dict[str, Tensor]:
+    return {
+        name: each for name, [each] in weights.by_group({n: d[None] for n, d in diagonals.items()}).items()
+    }

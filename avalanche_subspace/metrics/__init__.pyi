@@ -1,0 +1,2 @@
+from .plugins import AverageIncrementalAccuracy as AverageIncrementalAccuracy
+from .plugins import MaxForgetting as MaxForgetting

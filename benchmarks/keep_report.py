@@ -1,0 +1,63 @@
+"""Keep what the manual needs of an output folder: its report, one config, and a row for each run.
+
+python -m benchmarks.keep_report OUTPUT reports/NAME [FIGURE.png...]
+"""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from avalanche_subspace.experiments import storage
+from avalanche_subspace.experiments.config.yaml_files import dump_yaml, read_yaml
+from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+
+_OF_A_METHOD = ("model", "optimizer", "scheduler", "criterion", "training")
+_OF_A_STEP = ("clip_gradient_norm", "accumulate", "early_stopping")
+
+
+def joined_config(runs: list[RunFolder]) -> dict[str, Any]:
+    """One config with the settings that these runs recorded."""
+    methods: dict[str, Any] = {}
+    results = [storage.read_json(run.result) for run in runs]
+    for run, result in zip(runs, results, strict=True):
+        config, name = read_yaml(run.config), result["method"]
+        own = {key: config[key] for key in (*_OF_A_METHOD, *_OF_A_STEP) if config.get(key)}
+        method = methods.setdefault(name, config["methods"][name] | own)
+        if (point := {key: [value] for key, value in result["grid"].items()}) not in method.get("grid", [{}]):
+            method.setdefault("grid", []).append(point)
+    shared = {
+        key: value for key, value in config.items() if key not in ("scheduler", "training", *_OF_A_STEP)
+    }
+    return shared | {"methods": methods, "seeds": sorted({result["seed"] for result in results})}
+
+
+def row(run: RunFolder) -> dict[str, Any]:
+    result = storage.read_json(run.result)
+    return {
+        key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in result.items()
+    }
+
+
+def keep(output: Path, target: Path, figures: list[str]) -> None:
+    runs = [run for run in OutputFolder(output).runs() if run.is_finished()]
+    target.mkdir(parents=True, exist_ok=True)
+    (target / "config.yaml").write_text(dump_yaml(joined_config(runs)))
+    pd.DataFrame(map(row, runs)).to_csv(target / "runs.csv", index=False)
+    report = re.sub(
+        r"^## (Figures|Paths of).*?(?=^## )", "", (output / "report.md").read_text(), flags=re.M | re.S
+    )
+    report = report.replace("each run's `config.yaml`", "`config.yaml`. `runs.csv` has each run.")
+    (target / "report.md").write_text(
+        report + "".join(f"\n![{Path(name).stem}]({name})\n" for name in figures)
+    )
+    for name in figures:
+        shutil.copy(output / "figures" / name, target)
+
+
+if __name__ == "__main__":
+    keep(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])
