@@ -1,9 +1,15 @@
 """Between a list of tensors and one flat vector."""
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from avalanche_subspace import _moves
+
+_BLOCK = 1 << 18
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
@@ -23,6 +29,7 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
     for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):
         tensor.copy_(piece)
+    _moves.intend(tensors)
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -50,3 +57,9 @@ def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     result, corner = tensor.new_zeros(tuple(shape)), shared_corner(tensor.shape, shape)
     result[corner] = tensor[corner]
     return result
+
+
+def row_blocks(shape: Sequence[int]) -> list[Any]:
+    """Indices that cut a large tensor into pieces whose temporary copies stay small."""
+    rows = max(_BLOCK // max(math.prod(shape[1:]), 1), 1)
+    return [slice(first, first + rows) for first in range(0, shape[0], rows)] if shape else [...]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 
 def derived_seed(*labels: object) -> int:
@@ -91,6 +91,10 @@ def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterato
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_without_reentrant_checkpoints())
         for module in model.modules():
+            if "_original_forward" in vars(module):  # Accelerate has put autocast around it.
+                stack.enter_context(replaced(module, "forward", module._original_forward))
+            if getattr(module, "gradient_checkpointing", False):
+                stack.enter_context(_still_checkpointed(module))
             if isinstance(module, nn.RNNBase):
                 # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
                 stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))
@@ -105,8 +109,24 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
     if "apply" in vars(CheckpointFunction):
         yield
         return
-    CheckpointFunction.apply = lambda block, _, *inputs: block(*inputs)
+    CheckpointFunction.apply = lambda block, _, *inputs: checkpoint(block, *inputs, use_reentrant=False)
     try:
         yield
     finally:
         del CheckpointFunction.apply
+
+
+@contextmanager
+def _still_checkpointed(module: Any) -> Iterator[None]:
+    """A layer of transformers saves its activations only in training mode, which it must not run in."""
+
+    def checkpointed(function: Any, *inputs: Any) -> Any:
+        return checkpoint(replaced(module, "training", False)(function), *inputs, use_reentrant=False)
+
+    with ExitStack() as stack:
+        if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__):
+            stack.enter_context(replaced(module, "training", True))
+            stack.enter_context(replaced(module, "_gradient_checkpointing_func", checkpointed))
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            stack.enter_context(replaced(module.config, "use_cache", False))
+        yield

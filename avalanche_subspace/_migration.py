@@ -35,6 +35,8 @@ _LATER_SETTINGS = {
     "early_stopping": None,
     "forward_transfer": False,
 }
+# The defaults that have changed, as a run had them that recorded no value or this one.
+EARLIER_DEFAULTS: dict[str, Stored] = {"HessianSpectrumPlugin": {"max_bases": None}}
 _REPORT_MARKS = {
     "report.md": b"standard deviation over seeds",
     "table.csv": b"method,grid,seeds",
@@ -58,14 +60,35 @@ def pickled(kind: str, settings: Stored, data: Stored) -> tuple[Stored, Stored]:
     if kind in ("SubspaceProtectionPlugin", "GPMPlugin"):
         data = filtering_state(data)
     elif kind == "CurvaturePathPlugin":
-        data = data | {"kept": {"layers": {}, "diagonal": {}} | data["kept"]}
+        data = data | {"kept": _with_units({"layers": {}, "diagonal": {}} | data["kept"])}
     elif kind in ("SubspaceProjectionPlugin", "HessianSpectrumPlugin"):
         data = {"sampler": None} | data
-    return settings, data
+    return EARLIER_DEFAULTS.get(kind, {}) | settings, data
 
 
 def filtering_state(state: Stored) -> Stored:
-    return {"tasks": 0, "unmeasured": []} | dict(state)
+    state = {"tasks": 0, **state, "kept": _with_units(state["kept"])}
+    if "roles" not in state:
+        frozen = state.pop("unmeasured", [])
+        state["roles"] = {
+            "idle": [name for name in state["treatment"] if name not in frozen],
+            "heads": [],
+            "statistics": [],
+        }
+    return state
+
+
+def _with_units(kept: Stored) -> Stored:
+    """A bias's input was 1, and the inputs' mean was not kept."""
+    return (
+        kept | {"layers": {name: {"unit": 1.0, "mean": None} | each for name, each in kept["layers"].items()}}
+        if "layers" in kept
+        else kept
+    )
+
+
+def strategy(state: Stored) -> Stored:
+    return {"precision": None} | state
 
 
 def pod_block(block: Any) -> None:

@@ -18,14 +18,32 @@ def full_precision(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if hasattr(backends.cudnn, "conv"):
-            for operation in (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul):
-                if operation.fp32_precision not in ("ieee", "none"):
-                    stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
-        else:  # Before torch 2.9.
-            for operation in (backends.cuda.matmul, backends.cudnn):
-                stack.enter_context(replaced(operation, "allow_tf32", False))
+        # torch has two interfaces, and cannot be read through the older once the two disagree.
+        try:
+            matmul, convolutions = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+        except RuntimeError:
+            for operation in (
+                backends.cuda.matmul,
+                backends.cudnn.conv,
+                backends.cudnn.rnn,
+                backends.mkldnn.matmul,
+            ):
+                stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
+        else:
+            if matmul != "highest":
+                stack.enter_context(_exact_products(matmul))
+            if convolutions:
+                stack.enter_context(replaced(backends.cudnn, "allow_tf32", False))
         yield
+
+
+@contextmanager
+def _exact_products(before: str) -> Iterator[None]:
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def fast_dtype(weight: Tensor) -> torch.dtype | None:

@@ -4,6 +4,7 @@ import inspect
 from typing import Any, NotRequired, TypedDict
 
 from avalanche_subspace import _migration
+from avalanche_subspace._checks import UnusedSettingError
 
 STATE_VERSION = 1
 # What one class saves, and only that class reads: numbers, text, tensors and containers of them.
@@ -27,6 +28,15 @@ def check_version(owner: object, version: int) -> None:
         )
 
 
+def without_unused(kind: Any, settings: Arguments) -> Arguments:
+    """What has been recorded may have a value for a setting that its mode does not use."""
+    try:
+        kind(**settings)
+    except UnusedSettingError as error:
+        return without_unused(kind, {name: value for name, value in settings.items() if name != error.name})
+    return settings
+
+
 class PlainState:
     """Pickles as a versioned dictionary of plain data, so that later releases can open it.
 
@@ -38,7 +48,7 @@ class PlainState:
         state: Pickled = {"version": STATE_VERSION, "settings": self._settings(), "data": self._save()}
         if type(self) is not self._own_class():
             # What a user's subclass added is not ours to describe.
-            blank = vars(self._own_class()(**state["settings"]))
+            blank = vars(self._own_class()(**without_unused(self._own_class(), state["settings"])))
             state["extra"] = {name: value for name, value in vars(self).items() if name not in blank}
         return state
 
@@ -46,7 +56,7 @@ class PlainState:
         check_version(self, state["version"])
         own = self._own_class()
         settings, data = _migration.pickled(own.__name__, state["settings"], state["data"])
-        own.__init__(self, **settings)
+        own.__init__(self, **without_unused(own, settings))
         self._load(data)
         vars(self).update(state.get("extra", {}))
 

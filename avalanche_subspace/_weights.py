@@ -3,14 +3,18 @@
 import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_subspace._flat import flatten
+from avalanche_subspace._isolation import measuring
 
+_ORIGINAL = "original_module."
+Value = TypeVar("Value")
 Patterns = str | Sequence[str] | None
 # The parameters behind one name, and their shape when joined.
 Group = tuple[list[Tensor], torch.Size]
@@ -58,7 +62,11 @@ class Weights:
         return next((parameter.device for parameter in self.model.parameters()), torch.device("cpu"))
 
     def parameters(self) -> dict[str, Tensor]:
-        return {self._name(name): parameter for name, parameter in self.model.named_parameters()}
+        named: dict[str, Tensor] = {}
+        for name, parameter in self.model.named_parameters():
+            # Wrappers inside wrappers would share a name.
+            named[name if self._name(name) in named else self._name(name)] = parameter
+        return named
 
     def buffers(self) -> dict[str, Tensor]:
         return {self._name(name): buffer for name, buffer in self.model.named_buffers()}
@@ -94,6 +102,28 @@ class Weights:
         """The ids of the parameters that serve one task only, where the host knows them."""
         return set()
 
+    def growing_heads(self) -> set[int]:
+        """The ids of the parameters among which the host adds those of new classes."""
+        return set()
+
+    def measuring(self) -> AbstractContextManager[None]:
+        return measuring(self.model)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self.parameters() | self.buffers()
+
+    def aliases(self) -> dict[str, Tensor]:
+        """The parameters, with a tied one under each of its names."""
+        return {self._name(name): p for name, p in self.model.named_parameters(remove_duplicate=False)}
+
+    def with_copies(self, entries: Mapping[str, Value]) -> dict[str, Value]:
+        """``entries`` by parameter, and the same for PEFT's trainable copy of one that is tied."""
+        names, found = {id(p): name for name, p in self.parameters().items()}, {}
+        for name, original in self.aliases().items():
+            if (source := names[id(original)].replace(_ORIGINAL, "")) in entries and _ORIGINAL in name:
+                found[name.replace(_ORIGINAL, "")] = entries[source]
+        return found | dict(entries)
+
     def groups(self) -> dict[str, Group]:
         """The parameters under names that stay the same as the model grows."""
         return {name: ([p], p.shape) for name, p in self.parameters().items() if not nn.parameter.is_lazy(p)}
@@ -114,6 +144,8 @@ class Weights:
                 f"The model's weights are sharded ({', '.join(sorted(sharded))}), and each layer is needed "
                 "whole. Use one process or DistributedDataParallel."
             )
+        if offloaded := [name for name, p in self.model.named_parameters() if p.is_meta]:
+            raise ValueError(f"{offloaded[0]} is offloaded or has no values, and each layer is needed whole")
 
     def checksum(self) -> int:
         """It changes with any bit of a parameter or a buffer."""

@@ -1,16 +1,20 @@
 """The protection in Hugging Face's Trainer. It needs the extra ``[huggingface]``."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._isolation import frozen, private_randomness
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.outputs import IGNORED_LABEL
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.steps.attaching import Handle
 from avalanche_subspace.steps.protection import Protection
@@ -20,6 +24,8 @@ __all__ = ["ProtectionCallback", "own_text"]
 # Trainer tells a callback neither when nor from where it resumes, but it does restore the optimiser's state.
 _STATE_KEY = "protection"
 _WRITTEN_AT_ONCE = 32
+# It stands where a chat template puts the words of the user.
+_MARK = "\ue000"
 # The name depends on the model and on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -75,17 +81,26 @@ class ProtectionCallback(TrainerCallback):
 
 @torch.no_grad()
 def own_text(
-    model: Any, tokenizer: Any, *, samples: int = 64, length: int = 128, batch_size: int = 4, seed: int = 0
+    model: Any,
+    tokenizer: Any,
+    *,
+    prompts: Sequence[str | list[dict[str, str]]] | None = None,
+    samples: int = 64,
+    length: int = 128,
+    batch_size: int = 4,
+    seed: int = 0,
 ) -> list[dict[str, Tensor]]:
     """Batches that a causal language model writes itself, for when its training data is not at hand.
 
-    They are drawn from its unchanged distribution, and have ``input_ids`` and ``labels``.
+    They are drawn from its unchanged distribution, and have ``input_ids`` and ``labels``. If the tokenizer
+    has a chat template, the texts go through it. Without prompts, the model then writes the user's turn too.
 
     Args:
         model: the model, before it is fine-tuned.
         tokenizer: its tokenizer, which gives the token that starts a text.
+        prompts: texts or conversations to go on from, which are used in turn. Only the answers have labels.
         samples: the number of texts.
-        length: the tokens in each.
+        length: one more than the tokens that the model writes in each.
         batch_size: the texts in a batch.
         seed: the same seed gives the same texts. The global random state is left as it was.
 
@@ -94,21 +109,80 @@ def own_text(
         [torch.Size([4, 8])]
     """
     check_counts(samples=samples, length=length, batch_size=batch_size)
-    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if first is None or not model.can_generate() or model.config.is_encoder_decoder:
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ValueError("own_text needs a causal language model")
+    openings = list(islice(cycle(_openings(tokenizer, prompts)), samples))
+    longest = max(map(len, openings)) + length - 1
+    if longest > (limit := getattr(model.config, "max_position_embeddings", longest)):
         raise ValueError(
-            "own_text needs a causal language model, and a tokenizer with a first or a last token"
+            f"length={length} and the prompt make {longest} tokens, more than the model's {limit} positions"
         )
-    if length > (limit := getattr(model.config, "max_position_embeddings", length)):
-        raise ValueError(f"length={length} is more than the model's {limit} positions")
     texts = []
     with frozen(model), private_randomness(seed):
-        for starts in torch.full((samples, 1), first, device=model.device).split(_WRITTEN_AT_ONCE):
-            tokens, cache = [starts], dict[str, object]()
-            for _ in with_progress(range(length - 1), "Writing"):
-                output = model(input_ids=tokens[-1], use_cache=True, **cache)
-                tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1))
-                if not (cache := {name: output[name] for name in _CACHE_NAMES if name in output}):
-                    raise ValueError(f"own_text needs a model that returns one of {', '.join(_CACHE_NAMES)}")
-            texts.append(torch.cat(tokens, dim=1).cpu())
-    return [{"input_ids": batch, "labels": batch} for batch in torch.cat(texts).split(batch_size)]
+        for first in range(0, samples, _WRITTEN_AT_ONCE):
+            some = openings[first : first + _WRITTEN_AT_ONCE]
+            for opening, written in zip(some, _written(model, some, length - 1), strict=True):
+                if prompts and len(ends := (written == tokenizer.eos_token_id).nonzero()):
+                    written = written[: ends[0, 0] + 1]
+                tokens = torch.cat([opening, written])
+                texts.append(
+                    (
+                        tokens,
+                        torch.cat([torch.full_like(opening, IGNORED_LABEL), written]) if prompts else tokens,
+                    )
+                )
+    return [_padded(texts[first : first + batch_size]) for first in range(0, samples, batch_size)]
+
+
+def _openings(tokenizer: Any, prompts: Sequence[Any] | None) -> list[Tensor]:
+    if prompts is not None and (isinstance(prompts, str) or not len(prompts)):
+        raise ValueError("prompts must be a list with at least one text or conversation")
+    if getattr(tokenizer, "chat_template", None):
+        chats = [
+            [{"role": "user", "content": each}] if isinstance(each, str) else each
+            for each in prompts or [_MARK]
+        ]
+        texts = [
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats
+        ]
+        rows = tokenizer(
+            [text.partition(_MARK)[0].rstrip(" ") if not prompts else text for text in texts],
+            add_special_tokens=False,
+        )["input_ids"]
+    else:
+        rows = tokenizer(list(prompts))["input_ids"] if prompts else [[]]
+    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if first is None and not all(rows):
+        raise ValueError("own_text needs prompts, or a tokenizer with a first or a last token")
+    return [torch.tensor(row or [first]) for row in rows]
+
+
+def _written(model: Any, openings: list[Tensor], count: int) -> Tensor:
+    mask = pad_sequence([torch.ones_like(each) for each in openings], True, padding_side="left").to(
+        model.device
+    )
+    tokens, is_padded = [pad_sequence(openings, True, padding_side="left").to(mask)], not mask.all()
+    given: dict[str, Any] = {}
+    for _ in with_progress(range(count), "Writing"):
+        if is_padded:
+            given["attention_mask"] = mask
+            if (
+                "position_ids"
+                in inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+            ):
+                given["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens[-1].shape[1] :]
+        output = model(input_ids=tokens[-1], use_cache=True, **given)
+        tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1).to(mask))
+        mask = torch.cat([mask, torch.ones_like(tokens[-1])], dim=1)
+        if not (given := {name: output[name] for name in _CACHE_NAMES if name in output}):
+            raise ValueError(f"own_text needs a model that returns one of {', '.join(_CACHE_NAMES)}")
+    return torch.cat(tokens, dim=1)[:, tokens[0].shape[1] :].cpu()
+
+
+def _padded(texts: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
+    """On the right, where a causal model needs no mask."""
+    tokens, labels = zip(*texts, strict=True)
+    return {
+        "input_ids": pad_sequence(list(tokens), True),
+        "labels": pad_sequence(list(labels), True, IGNORED_LABEL),
+    }

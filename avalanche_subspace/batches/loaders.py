@@ -1,28 +1,35 @@
 """The objective of a plain PyTorch loop: a model on any iterable of batches."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, islice
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils._pytree import tree_map_only
 
-from avalanche_subspace._isolation import measuring, private_randomness
+from avalanche_subspace._isolation import measuring, private_randomness, replaced
 from avalanche_subspace._weights import Weights
+from avalanche_subspace.batches.drawing import draw, size_of, targets_of
 from avalanche_subspace.batches.objective import Objective, Samples
-from avalanche_subspace.batches.outputs import differentiable_outputs, field_of, logits_of
-from avalanche_subspace.parallel import users_processes
+from avalanche_subspace.batches.outputs import (
+    IGNORED_LABEL,
+    differentiable_outputs,
+    field_of,
+    logits_of,
+    positions_in_loss,
+    without_ignored,
+)
+from avalanche_subspace.parallel import ALONE, Team, users_processes
 
 Forward = Callable[[Any, Any], Any]
 Criterion = Callable[[Any, Any], Tensor]
 Data = Iterable[Any] | Objective
-
-_IGNORED_LABEL = -100
+NO_TARGET = (
+    "Every label in the data is ignored, so it has no target. A mask or a truncation may have hidden them."
+)
 
 
 def as_objective(
@@ -30,23 +37,44 @@ def as_objective(
 ) -> Objective:
     if isinstance(data, Objective):
         return data
-    return LoaderObjective(weights, _draw(data, samples), forward, criterion)
+    return LoaderObjective(
+        weights, drawn(data, weights, samples, forward, criterion), forward, criterion, users_processes()
+    )
+
+
+def drawn(
+    data: Iterable[Any],
+    weights: Weights,
+    samples: int,
+    forward: Forward | None,
+    criterion: Criterion | None = None,
+) -> list[Any]:
+    """Without the batches whose labels are all ignored."""
+    batches = draw(data, samples, lambda batch: LoaderObjective(weights, [batch], forward).outputs(batch))
+    if not (counted := [batch for batch in batches if _weight_of_labels(batch, criterion) != 0]):
+        raise ValueError(NO_TARGET)
+    return counted
 
 
 class LoaderObjective:
-    """Each row is one of the user's batches. None is cut or joined, so any layout will do."""
+    """Each row is a whole batch. None is cut or joined, so any layout will do."""
 
-    batch_size = 1
+    batch_size = smallest = 1
     measured: dict[Hashable, Any] | None = None
 
     def __init__(
-        self, weights: Weights, batches: list[Any], forward: Forward | None, criterion: Criterion | None
+        self,
+        weights: Weights,
+        batches: list[Any],
+        forward: Forward | None,
+        criterion: Criterion | None = None,
+        team: Team = ALONE,
     ) -> None:
         self._model, self._device, self._batches = weights.model, weights.device, batches
-        self._forward, self._criterion = forward, criterion
+        self._forward, self._criterion, self.team = forward, criterion, team
+        self._weights: dict[int, float] = {}
         self.population = len(batches)
-        self.row_size = _size(batches[0])
-        self.team = users_processes()
+        self.row_size = max(sum(map(size_of, batches)) // len(batches), 1)
 
     def read(self, indices: Tensor) -> Samples:
         batches = [self._batches[index] for index in indices.tolist()]
@@ -58,16 +86,26 @@ class LoaderObjective:
 
     def outputs(self, batch: Any) -> list[Tensor]:
         with measuring(self._model), private_randomness(0):
-            outputs = differentiable_outputs(self._run(batch))
-        mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        return outputs if mask is None else [_without_padding(output, mask) for output in outputs]
+            result = self._run(batch)
+        outputs = differentiable_outputs(result)
+        if (counted := positions_in_loss(result)) is not None:
+            return [output.masked_fill(~counted, 0) for output in outputs]
+        # In an encoder-decoder model, attention_mask is that of the source.
+        key = (
+            "attention_mask"
+            if field_of(result, "encoder_last_hidden_state") is None
+            else "decoder_attention_mask"
+        )
+        mask = batch.get(key) if isinstance(batch, Mapping) else None
+        outputs = outputs if mask is None else [_without_padding(output, mask) for output in outputs]
+        return [without_ignored(output, targets_of(batch), self._criterion) for output in outputs]
 
     def loss(self, batch: Any) -> Tensor:
         with measuring(self._model), private_randomness(0):
             outputs = self._run(batch)
             if self._criterion is None and (own := field_of(outputs, "loss")) is not None:
                 return own
-            if (targets := _targets(batch)) is None and self._criterion is None:
+            if (targets := targets_of(batch)) is None and self._criterion is None:
                 raise ValueError(
                     "A loss is needed, and the batches have no targets. Give them as (inputs, targets) or "
                     "with a 'labels' key, or pass criterion=."
@@ -75,7 +113,7 @@ class LoaderObjective:
             targets = self._moved(batch if targets is None else targets)
             loss = (self._criterion or F.cross_entropy)(logits_of(outputs), targets)
         reduction = getattr(self._criterion, "reduction", None)
-        return loss.sum() / _size(batch) if reduction == "sum" else loss.mean()
+        return loss.sum() / size_of(batch) if reduction == "sum" else loss.mean()
 
     def _run(self, batch: Any) -> Any:
         if self._forward is not None:
@@ -94,50 +132,34 @@ class LoaderObjective:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._device, copy=True), value)
 
     def _weight(self, batch: Any) -> float:
-        """Cross-entropy divides by the weights of the labels that it does not ignore."""
-        labels, criterion = _targets(batch), self._criterion or nn.CrossEntropyLoss()
-        by_labels = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.reduction == "mean"
-        if not (by_labels and isinstance(labels, Tensor) and labels.dtype == torch.long):
-            return float(_size(batch))
-        counted = labels[labels != getattr(criterion, "ignore_index", _IGNORED_LABEL)]
-        class_weights = getattr(criterion, "weight", None)
-        return float(len(counted) if class_weights is None else class_weights.cpu()[counted.cpu()].sum())
+        if id(batch) not in self._weights:
+            labels = targets_of(batch)
+            may_be_own = self._criterion is None and isinstance(labels, Tensor) and labels.ndim > 1
+            counted = self._positions_in_loss(batch) if may_be_own else None
+            weight = _weight_of_labels(batch, self._criterion) if counted is None else counted.sum().item()
+            self._weights[id(batch)] = float(size_of(batch) if weight is None else weight)
+        return self._weights[id(batch)]
+
+    def _positions_in_loss(self, batch: Any) -> Tensor | None:
+        """Only the last weight needs a gradient for that, so the graph is small."""
+        *others, last = (p for p in self._model.parameters() if p.is_floating_point())
+        with measuring(self._model), private_randomness(0), torch.enable_grad(), ExitStack() as stack:
+            for parameter in (*others, last):
+                stack.enter_context(replaced(parameter, "requires_grad", parameter is last))
+            return positions_in_loss(self._run(batch))
+
+
+def _weight_of_labels(batch: Any, criterion: Criterion | None) -> float | None:
+    """Cross-entropy divides by the weights of the labels that it does not ignore."""
+    labels, criterion = targets_of(batch), criterion or nn.CrossEntropyLoss()
+    by_labels = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.reduction == "mean"
+    if not (by_labels and isinstance(labels, Tensor) and labels.dtype == torch.long):
+        return None
+    counted = labels[labels != getattr(criterion, "ignore_index", IGNORED_LABEL)]
+    class_weights = getattr(criterion, "weight", None)
+    return float(len(counted) if class_weights is None else class_weights.cpu()[counted.cpu()].sum())
 
 
 def _without_padding(output: Tensor, mask: Tensor) -> Tensor:
     by_position = output.ndim == 3 and output.shape[:2] == mask.shape
-    return output * mask.to(output)[:, :, None] if by_position else output
-
-
-def _targets(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.get("labels")
-    return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-
-
-def _size(batch: Any) -> int:
-    """The rows of its labels or else of its first tensor. A batch without either counts as one sample."""
-    leaves = tree_leaves([_targets(batch), dict(batch) if isinstance(batch, Mapping) else batch])
-    return next((max(len(leaf), 1) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
-
-
-def _draw(batches: Iterable[Any], samples: int) -> list[Any]:
-    """Enough batches for that many samples. The data may be sorted, so they are spread over all of it."""
-    if isinstance(batches, Tensor | Mapping):
-        raise TypeError("The data must be an iterable of batches. Put a single batch in a list: [batch].")
-    if isinstance(batches, torch.utils.data.Dataset) and not isinstance(batches, IterableDataset):
-        raise TypeError("The data must be an iterable of batches. Wrap this data set in a DataLoader.")
-    with ExitStack() as stack:
-        sampler = getattr(batches, "sampler", None)
-        for owner in (batches, sampler):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
-        stream: Iterator[Any] = iter(batches)
-        if not (first := list(islice(stream, 1))):
-            raise ValueError("The data has no batches. A generator that training has used up is empty.")
-        wanted, stream = -(-samples // _size(first[0])), chain(first, stream)
-        streamed = isinstance(batches, DataLoader) and isinstance(batches.dataset, IterableDataset)
-        if streamed or isinstance(sampler, RandomSampler) or not isinstance(batches, Sized):
-            return list(islice(stream, wanted))
-        picks = set(torch.linspace(0, len(batches) - 1, wanted, dtype=torch.float64).round().long().tolist())
-        return [batch for index, batch in enumerate(stream) if index in picks]
+    return output.masked_fill(mask.to(output.device)[:, :, None] == 0, 0) if by_position else output

@@ -33,7 +33,8 @@ class Samples:
         count: the number of rows.
         batch: makes a batch of the rows at some positions.
         largest: the most rows that a batch may have, or None for any number.
-        exact: whether a batch must have that many, because its rows affect one another's loss.
+        smallest: the fewest that it may have.
+        exact: whether a batch must have the most, because its rows affect one another's loss.
         weights: what each row counts for in the mean loss, or None if the loss has to be asked.
         summed: whether the loss is a sum over the rows, where the curvature is that of their mean.
         team: the processes that share the work on them.
@@ -46,6 +47,7 @@ class Samples:
     weights: Tensor | None = None
     summed: bool = False
     team: Team = ALONE
+    smallest: int = 1
 
     @classmethod
     def of(cls, data: "Samples | Sequence[Tensor]") -> "Samples":
@@ -66,12 +68,14 @@ class Objective(Protocol):
         population: the number of rows in the data set.
         row_size: the samples in a row. It is above 1 where a row is a whole batch, which is never cut.
         batch_size: the rows in a training batch.
+        smallest: the rows in the smallest batch that training meets.
         measured: where methods that share this objective leave what they have measured, or None.
     """
 
     population: int
     row_size: int
     batch_size: int
+    smallest: int
     measured: dict[Hashable, Any] | None
 
     @property

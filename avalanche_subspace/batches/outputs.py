@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 # What Avalanche's heads give for a class that they have not learned.
 UNSEEN = -1000.0
+IGNORED_LABEL = -100
 
 
 def field_of(outputs: Any, name: str) -> Any:
@@ -28,7 +29,26 @@ def differentiable_outputs(outputs: Any) -> list[Tensor]:
         raise TypeError(
             f"The model gave a {type(outputs).__name__} with no .logits and no tensor of real numbers in it."
         )
-    return [tensor for tensor in tensors if tensor.requires_grad]
+    return [tensor for tensor in tensors if tensor.requires_grad or not torch.is_grad_enabled()]
+
+
+def positions_in_loss(outputs: Any) -> Tensor | None:
+    """A mask for the logits of a sequence or an image, if the model computes its own loss from them."""
+    loss, logits = field_of(outputs, "loss"), field_of(outputs, "logits")
+    if not all(isinstance(each, Tensor) and each.requires_grad for each in (loss, logits)) or logits.ndim < 3:
+        return None
+    [gradient] = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
+    return None if gradient is None else gradient.any(dim=_class_axis(logits), keepdim=True)
+
+
+def without_ignored(logits: Tensor, labels: Any, criterion: Any) -> Tensor:
+    """With zeros where a cross-entropy ignores the label."""
+    if isinstance(labels, Tensor) and labels.dtype == torch.long and logits.ndim == labels.ndim + 1:
+        ignored = labels == getattr(criterion, "ignore_index", IGNORED_LABEL)
+        for axis in (1, labels.ndim) if ignored.any() else ():
+            if logits.select(axis, 0).shape == labels.shape:
+                return logits.masked_fill(ignored.unsqueeze(axis).to(logits.device), 0)
+    return logits
 
 
 def centred_like(values: Tensor, logits: Tensor) -> Tensor:

@@ -23,6 +23,14 @@ def spread(population: int, count: int) -> Tensor:
     return torch.linspace(0, population - 1, min(count, population), dtype=torch.float64).long()
 
 
+def in_batches(order: Tensor, count: int, size: int, smallest: int) -> list[Tensor]:
+    """About the first ``count`` of ``order``. A last batch that is too small is filled up, or left out."""
+    *full, last = order[:count].split(size)
+    if len(last) < smallest:
+        last = order[len(full) * size :][:smallest]
+    return [*full, last] if len(last) >= smallest or not full else full
+
+
 def output_passes(objective: Objective, samples: int, seed: int, largest: int = MAX_PASS) -> Passes:
     """For each batch of a draw of samples, a function that reads it and gives the model's outputs."""
 
@@ -30,6 +38,6 @@ def output_passes(objective: Objective, samples: int, seed: int, largest: int = 
         return objective.outputs(read_seeded(objective, seed, indices).whole())
 
     order = torch.randperm(objective.population, generator=torch.Generator().manual_seed(seed + 1))
-    drawn = order[: -(-samples // objective.row_size)]
-    batches = drawn.split(min(objective.batch_size, largest))
+    size = max(min(objective.batch_size, largest), objective.smallest)
+    batches = in_batches(order, -(-samples // objective.row_size), size, objective.smallest)
     return Passes([partial(outputs, indices) for indices in batches], objective.team)

@@ -32,6 +32,7 @@ class Hardware(TypedDict):
     processor: str
     threads: int
     processes: int
+    precision: NotRequired[str]
 
 
 class Origin(TypedDict):

@@ -9,6 +9,8 @@ from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.records import Point
 
+MAX_PROCESSES = 64
+
 
 @dataclass(frozen=True)
 class Request:
@@ -35,6 +37,10 @@ def carry_out(request: Request) -> list[str]:
     for flag, count in (("--jobs", request.jobs), ("--processes", request.processes)):
         if count < 1:
             raise UsageError(f"{flag} must be at least 1, not {count}")
+    if request.processes > MAX_PROCESSES:
+        raise UsageError(
+            f"--processes is limited to {MAX_PROCESSES} on one machine. For several, use torchrun."
+        )
     failures = sweep(request)
     if failures is not None:
         show_report(request.output)

@@ -12,28 +12,19 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace._state import Arguments
+from avalanche_subspace.batches.sampling import in_batches
 from avalanche_subspace.host.batches import is_batchable, read_batch
-from avalanche_subspace.host.objective import Collate, collate_of, largest_batch
+from avalanche_subspace.host.labels import Class, classes_of
+from avalanche_subspace.host.objective import collate_of, largest_batch, smallest_batch
 from avalanche_subspace.host.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.host.strategy import Strategy, team_of
 from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
-# A class is a task label and a class id. With one head for all tasks, the task label is always 0.
-Class = tuple[int, int]
-
 PROBES = 2000
 # The largest share of another sample in a probe.
 MAX_BLEND = 0.4
-
-
-def classes_of(dataset: Any, by_task: bool) -> list[Class]:
-    """The class of each sample."""
-    if hasattr(dataset, "targets") and (not by_task or hasattr(dataset, "targets_task_labels")):
-        tasks = dataset.targets_task_labels if by_task else [0] * len(dataset)
-        return [(int(task), int(label)) for task, label in zip(tasks, dataset.targets, strict=True)]
-    samples = (dataset[index] for index in range(len(dataset)))
-    return [(int(sample[2]) if by_task else 0, int(sample[1])) for sample in samples]
 
 
 class Exemplars:
@@ -49,7 +40,7 @@ class Exemplars:
         old_classes: set[Class],
         current: list[Class],
         batch_size: int,
-        collate: Collate | None = None,
+        train_arguments: Arguments,
     ) -> None:
         self._device, self._batch_size = strategy.device, batch_size
         self._model, self._team = strategy.model, team_of(strategy)
@@ -71,7 +62,10 @@ class Exemplars:
             for choice in torch.randperm(len(indices[label]))[:quota].tolist()
         ]
         self._memory, self._fresh = memory, strategy.experience.dataset.train()
-        self._collate = collate_of(self._fresh, collate)
+        self._collate = collate_of(self._fresh, train_arguments.get("collate_fn"))
+        # Our strategies finetune on the memory, and so meet the last batch that it leaves.
+        trained = len(memory) if hasattr(strategy, "finetune_epochs") else len(strategy.adapted_dataset)
+        self._smallest = min(smallest_batch(strategy, trained, train_arguments), batch_size)
         self._largest = largest_batch(strategy, self._collate)
         self._drawn = torch.tensor(drawn, dtype=torch.long)
         classes = stored + [current[index] for index in drawn]
@@ -86,11 +80,13 @@ class Exemplars:
         seen = torch.tensor(sorted(old_classes | self._new_classes))
         self._unseen = torch.ones((seen.amax(dim=0) + 1).tolist(), dtype=torch.bool)
         self._unseen[seen[:, 0], seen[:, 1]] = False
-        self._example = self._read(torch.arange(min(len(classes), self._largest or 8, 8)))[0]
+        self._example = self._read(
+            torch.arange(min(len(classes), self._largest or len(classes), max(8, self._smallest)))
+        )[0]
         self._forward = find_forward(strategy, [*map(self._example_of, self._tasks.unique().tolist())])
 
     def shuffled(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
-        for indices in torch.randperm(len(self._is_old)).split(self._batch_size):
+        for indices in self._cut(torch.randperm(len(self._is_old)), self._batch_size):
             indices = indices.sort().values
             batch, labels = self._read(indices)
             forward = partial(self._among_seen_classes, batch, self._tasks[indices], shared)
@@ -109,7 +105,13 @@ class Exemplars:
     def _probe_batches(self) -> list[Tensor]:
         size = len(self._is_old)
         order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
-        return [indices.sort().values for indices in order.split(self._largest or max(self._batch_size, 64))]
+        return [
+            indices.sort().values for indices in self._cut(order, self._largest or max(self._batch_size, 64))
+        ]
+
+    def _cut(self, order: Tensor, size: int) -> list[Tensor]:
+        """A last batch that training could not have met is filled up from the first."""
+        return in_batches(order.repeat(1 + self._smallest), len(order), size, self._smallest)
 
     @torch.no_grad()
     def probe_scores(self) -> Tensor:

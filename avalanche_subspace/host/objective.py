@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace._state import Arguments
 from avalanche_subspace.batches.normalisation import Kind, kind_of_loss
 from avalanche_subspace.batches.objective import Samples
-from avalanche_subspace.batches.outputs import differentiable_outputs
+from avalanche_subspace.batches.outputs import differentiable_outputs, without_ignored
+from avalanche_subspace.batches.probing import rows_are_independent
 from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
 from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward, team_of
@@ -34,17 +36,24 @@ def largest_batch(strategy: Strategy, collate: Collate) -> int | None:
     return None if collate is default_collate and strategy.train_mb_size > 1 else strategy.train_mb_size
 
 
+def smallest_batch(strategy: Strategy, population: int, train_arguments: Arguments) -> int:
+    size = strategy.train_mb_size
+    return min(size if train_arguments.get("drop_last") else population % size or size, population)
+
+
 class StrategyObjective:
-    """Each row is one sample of the strategy's adapted data set."""
+    """Each row is one sample of the strategy's adapted data set, or of another ``dataset``."""
 
     row_size = 1
     measured: dict[Hashable, Any] | None = None
 
-    def __init__(self, strategy: Strategy, collate: Collate | None = None) -> None:
-        self._strategy, self._dataset = strategy, strategy.adapted_dataset
-        self._collate = collate_of(self._dataset, collate)
+    def __init__(self, strategy: Strategy, train_arguments: Arguments, dataset: Any = None) -> None:
+        self._strategy, self._dataset = strategy, strategy.adapted_dataset if dataset is None else dataset
+        self._collate = collate_of(self._dataset, train_arguments.get("collate_fn"))
+        self.smallest = smallest_batch(strategy, len(self._dataset), train_arguments)
         self._largest = largest_batch(strategy, self._collate)
         self._kind: Kind | None = None
+        self._mixes_rows: bool | None = None
         self.population, self.batch_size = len(self._dataset), strategy.train_mb_size
 
     @property
@@ -66,7 +75,13 @@ class StrategyObjective:
 
     def with_loss_rules(self, samples: Samples) -> Samples:
         alike = torch.ones(samples.count)
-        if self._largest != 1 and self._is_plain_mean(samples):
+        if self._largest is None:
+            samples = replace(samples, smallest=self.smallest)
+        if self._mixes_rows is None and samples.count > 1:
+            self._mixes_rows = self._largest is None and not self._rows_are_independent(samples)
+        if self._mixes_rows:
+            self._kind = "coupled"
+        elif self._largest != 1 and self._is_plain_mean(samples):
             return replace(samples, weights=alike)
         if self._kind is None and samples.count > 1:
             self._kind = self._find_kind(samples)
@@ -76,7 +91,12 @@ class StrategyObjective:
 
     def outputs(self, batch: Any) -> list[Tensor]:
         with self._after_forward(batch):
-            return differentiable_outputs(self._strategy.mb_output)
+            strategy = self._strategy
+            labels = strategy.mb_y if hasattr(strategy._criterion, "ignore_index") else None
+            return [
+                without_ignored(y, labels, strategy._criterion)
+                for y in differentiable_outputs(strategy.mb_output)
+            ]
 
     def loss(self, batch: Any) -> Tensor:
         with self._after_forward(batch):
@@ -89,6 +109,12 @@ class StrategyObjective:
         with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0):
             strategy.mb_output = run_forward(strategy)
             yield
+
+    def _rows_are_independent(self, samples: Samples) -> bool:
+        """They are not under BatchNorm without running statistics, for example."""
+        rows = torch.arange(min(samples.count, max(self.smallest, PROBE_ROWS)))
+        others = torch.where(rows < len(rows) // 2, samples.count - 1, rows)
+        return rows_are_independent(self.outputs, lambda: (samples.batch(rows), samples.batch(others)))
 
     def _is_plain_mean(self, samples: Samples) -> bool:
         """The usual case needs no extra passes: cross-entropy with one counted label for each sample."""
@@ -104,7 +130,9 @@ class StrategyObjective:
 
     def _find_kind(self, samples: Samples) -> Kind:
         """A loss that is "coupled" is taken on batches of exactly the training's size."""
-        rows = min(PROBE_ROWS, samples.count // 2, (self._largest or samples.count) // 2)
+        rows = min(
+            max(PROBE_ROWS, samples.smallest), samples.count // 2, (self._largest or samples.count) // 2
+        )
         if not rows:
             return "coupled"
         trainable = (parameter for parameter in self._strategy.model.parameters() if parameter.requires_grad)

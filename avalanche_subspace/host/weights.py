@@ -1,13 +1,16 @@
 """A model's parameters by name, for models with Avalanche's task heads and cosine heads."""
 
 from collections.abc import Container, Iterator, Mapping
+from contextlib import AbstractContextManager
 
 import torch
-from avalanche.models import MultiHeadClassifier, MultiTaskModule
+from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from torch import Tensor, nn
 
 from avalanche_subspace._weights import Group, Weights
+from avalanche_subspace.host.strategy import measuring
+from avalanche_subspace.models.incremental import IncrementalNetwork
 
 
 class AvalancheWeights(Weights):
@@ -27,6 +30,18 @@ class AvalancheWeights(Weights):
                     if isinstance(group, nn.ModuleDict | nn.ModuleList) and _has_idle_member(group, used):
                         heads.update(map(id, group.parameters()))
         return heads
+
+    def growing_heads(self) -> set[int]:
+        heads: set[int] = set()
+        for module in self.model.modules():
+            if isinstance(module, IncrementalClassifier | CosineIncrementalClassifier):
+                heads.update(map(id, module.parameters()))
+            elif isinstance(module, IncrementalNetwork):
+                heads.update(map(id, module.class_parameters()))
+        return heads
+
+    def measuring(self) -> AbstractContextManager[None]:
+        return measuring(self.model)
 
     def groups(self) -> dict[str, Group]:
         groups = super().groups()

@@ -1,5 +1,6 @@
 """The network of Douillard et al., "DyTox" (CVPR 2022)."""
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -63,6 +64,10 @@ class DyToxTransformer(IncrementalNetwork):
     def new_head(self, outputs: int) -> nn.Module:
         width = self.positions.shape[1]
         return nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs)).to(self.positions)
+
+    def class_parameters(self) -> Iterable[Tensor]:
+        heads = [*self.heads, self.divergence_head or nn.Identity()]
+        return [*self.tokens, *(parameter for head in heads for parameter in head.parameters())]
 
     def _add_block(self, classes: int) -> None:
         self.tokens.append(nn.Parameter(_small(torch.empty(self.positions.shape[1])).to(self.positions)))

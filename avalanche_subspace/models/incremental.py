@@ -1,6 +1,6 @@
 """What the PODNet and DyTox networks share: a head that gains a block of classes in each experience."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,10 @@ class IncrementalNetwork(DynamicModule):
     def columns(self, labels: Tensor) -> Tensor:
         """Where these learned classes are in the scores."""
         return (labels[:, None] == self.class_ids).byte().argmax(dim=1)
+
+    def class_parameters(self) -> Iterable[Tensor]:
+        """Those that each serve the classes of one experience."""
+        raise NotImplementedError
 
     def _run(self, x: Tensor) -> Outputs:
         raise NotImplementedError

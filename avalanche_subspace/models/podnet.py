@@ -132,6 +132,9 @@ class PODResNet(IncrementalNetwork):
                     setattr(parent, name, ScaledConvolution(child))
         self.register_buffer("stable_share", self.scale.new_full((len(self.levels),), 0.5))
 
+    def class_parameters(self) -> Iterable[Tensor]:
+        return self.proxies
+
     def _add_block(self, classes: int) -> None:
         block = torch.randn(classes * self.proxies_per_class, self.feature_size) / self.feature_size**0.5
         self.proxies.append(nn.Parameter(block.to(self.scale)))

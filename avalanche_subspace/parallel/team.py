@@ -8,12 +8,14 @@ mean of the processes' gradients is the gradient of one process.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from itertools import count
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.distributed_c10d import _get_default_store
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
@@ -24,6 +26,7 @@ from avalanche_subspace.parallel.batch_norm import common_statistics
 from avalanche_subspace.parallel.exchange import Exchange
 
 Outputs = TypeVar("Outputs")
+MEETING_TIME = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -87,10 +90,23 @@ ALONE = Team()
 
 
 def users_processes() -> Team:
-    """Those of a user's own distributed loop."""
-    if dist.is_available() and dist.is_initialized():
-        return Team(dist.get_rank(), dist.get_world_size(), same_data=False)
-    return ALONE
+    """Those of a user's own distributed loop, once all of them have come here."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return ALONE
+    team, store = Team(dist.get_rank(), dist.get_world_size(), same_data=False), _get_default_store()
+    meeting = store.add(own := f"avalanche_subspace/{team.rank}", 1)
+    store.set(f"{own}/{meeting}", "")
+    try:
+        store.wait([f"avalanche_subspace/{rank}/{meeting}" for rank in range(team.size)], MEETING_TIME)
+    except RuntimeError as error:
+        store.add(own, -1)
+        store.delete_key(f"{own}/{meeting}")
+        raise RuntimeError(
+            f"Process {team.rank} began to measure, and after {MEETING_TIME.seconds} s some others had not. "
+            "Every process must make this call, with its own share of the data. If they are only late, "
+            "put torch.distributed.barrier() before it."
+        ) from error
+    return team
 
 
 class _Joined(torch.autograd.Function):

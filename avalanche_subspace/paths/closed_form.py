@@ -7,10 +7,10 @@ from torch import Tensor
 
 from avalanche_subspace._weights import Weights
 from avalanche_subspace.batches.objective import Passes
-from avalanche_subspace.curvature.kronecker import measuring
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.curvature.kronecker.layers import factorable_layers
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
+from avalanche_subspace.curvature.kronecker.moments import second_moments
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.quadratic import QuadraticPath
@@ -27,8 +27,7 @@ def path_on_memory(weights: Weights, ends: Ends, memory: Iterable[MemoryBatch]) 
     def curvature(old: bool) -> Curvature:
         (ends.load_start if old else ends.load_end)()
         passes = [partial(logits, batch, old) for batch in batches if (batch.is_old == old).any()]
-        moments = measuring.second_moments(layers, ends.parameters, Passes(passes), RANK)
-        moments.layers = {name: layer for name, layer in moments.layers.items() if name in moments.outputs}
+        moments = second_moments(layers, ends.parameters, Passes(passes), RANK)
         (result := Curvature(weights, scaled=False)).add_moments(moments)
         return result
 

@@ -1,8 +1,10 @@
 """The curvature path between two models, for any PyTorch program."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,24 @@ from avalanche_subspace._flat import widened
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness, replaced
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace._weights import Weights
-from avalanche_subspace.batches.loaders import Criterion, Data, Forward, as_objective
+from avalanche_subspace.batches.drawing import size_of
+from avalanche_subspace.batches.loaders import (
+    NO_TARGET,
+    Criterion,
+    Data,
+    Forward,
+    LoaderObjective,
+    as_objective,
+    drawn,
+)
+from avalanche_subspace.batches.sampling import output_passes, spread
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
-from avalanche_subspace.curvature.kronecker.layers.lora import merged_ends
+from avalanche_subspace.curvature.kronecker.layers.lora import before_adapting, is_adapted, merged
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
-from avalanche_subspace.paths.ends import expanded
-from avalanche_subspace.paths.quadratic import DAMPING, QuadraticPath
+from avalanche_subspace.parallel import ALONE, Team, users_processes
+from avalanche_subspace.paths import buffers
+from avalanche_subspace.paths.quadratic import DAMPING
+from avalanche_subspace.paths.segment import Segment
 from avalanche_subspace.paths.tradeoff import Tradeoff
 
 Loss = Data | Callable[[nn.Module], float | Tensor]
@@ -40,6 +54,10 @@ class CurvaturePath:
     its way. So what matters more to the old task arrives late. What the old data never used, such as a new
     head, stays as it was trained. Kin are Fisher-weighted averaging (Matena and Raffel, 2022), RegMean (Jin
     et al., 2023), MaTS (Tam et al., 2024), IMM (Lee et al., 2017) and BECAME (Li et al., 2025).
+
+    When it is built, the path proves on one batch that its ends give the two models' outputs. Buffers that
+    differ, such as BatchNorm's statistics, are measured again at each position, on 512 samples of each end
+    that the path keeps. Weights of 16 bits are rounded so that the errors cancel on the old data.
 
     Args:
         start: the earlier model.
@@ -76,27 +94,48 @@ class CurvaturePath:
     ) -> None:
         check_range(1e-4, 1e6, damping=damping)
         check_counts(samples=samples, rank=1 if rank is None else rank)
-        start, self._model = merged_ends(start, end)
-        earlier, self._weights = Weights(start), Weights(self._model)
+        is_inside = is_adapted(end) and start is end.get_base_model()  # type: ignore[operator]
+        earlier = Weights(before_adapting(end) if is_inside else merged(start))
+        self._model = merged(end)
+        self._weights = weights = Weights(self._model)
         self._samples, self._rank, self._forward = samples, rank, forward
-        self._start, self._end = _paired(earlier, self._weights)
-        parameters = self._weights.parameters()
-        differing = [name for name in self._end if self._start[name] is not self._end[name]]
-        moving = [name for name in differing if name in parameters and parameters[name].is_floating_point()]
-        if not moving:
+        _check_related(earlier, weights)
+        self._segment = segment = Segment(weights, earlier.aliases() | earlier.buffers())
+        if not segment.moving:
             raise ValueError(
                 "start and end have the same weights. Take start = copy.deepcopy(model) before training."
             )
-        self._buffers = [n for n in differing if n not in parameters and self._end[n].is_floating_point()]
-        old = self._curvature(earlier, start_data, moving)
-        new = None if end_data is None else self._curvature(self._weights, end_data, moving)
-        first, last = ({name: tensors[name] for name in moving} for tensors in (self._start, self._end))
-        self._path = QuadraticPath(self._weights, first, last, old, new, damping)
+        with private_randomness(seed := derived_seed("CurvaturePath")):
+            old_batches, new_batches = self._drawn(start_data, earlier), self._drawn(end_data, weights)
+        team = users_processes() if old_batches or new_batches else ALONE
+        if old_batches or new_batches:
+            with end.disable_adapter() if is_inside else nullcontext():  # type: ignore[operator]
+                given = self._outputs(end if is_inside else start, (old_batches or new_batches)[0])
+            self._prove("start", given, (old_batches or new_batches)[0])
+            self._prove("end", self._outputs(end, batch := (new_batches or old_batches)[0]), batch)
+        with _untied(earlier, weights):
+            old = self._curvature(earlier, old_batches or start_data, team, None)
+        new = None if end_data is None else self._curvature(weights, new_batches or end_data, team, old)
+        first, second = (
+            output_passes(LoaderObjective(weights, _some(batches), forward, team=team), buffers.SAMPLES, seed)
+            if batches
+            else None
+            for batches in (old_batches, new_batches)
+        )
+        segment.bend(old, new, damping, (first, second))
+        del old, new
+        segment.own_copies()
 
     def at(self, position: float) -> dict[str, Tensor]:
         """A state dict for ``end``, from 0 (exactly the earlier model) to 1 (exactly the later one)."""
-        live, values = _tensors(self._weights), self._tensors_at(position)
-        copies = {id(live[name]): value.clone() for name, value in values.items()}
+        check_range(0, 1, position=position)
+        segment, live = self._segment, self._weights.tensors()
+        copies = {
+            id(live[name]): value.clone()
+            if value is segment.start[name] or value is segment.end[name]
+            else value
+            for name, value in segment.tensors_at(position).items()
+        }
         return {key: copies.get(id(x), x) for key, x in self._model.state_dict(keep_vars=True).items()}
 
     def tradeoff(
@@ -116,7 +155,7 @@ class CurvaturePath:
             criterion: ``criterion(outputs, targets)`` gives the loss on batches. By default it is the
                 output's own ``loss``, or else the cross-entropy.
         """
-        old_loss, new_loss = self._measurer(old, criterion), self._measurer(new, criterion)
+        old_loss, new_loss = self._measurer(old, criterion, "old"), self._measurer(new, criterion, "new")
         result = Tradeoff(list(positions), [], [])
         for position in with_progress(positions, "Trade-off"):
             with self._visiting(position):
@@ -130,7 +169,7 @@ class CurvaturePath:
         It is found by bisection. ``old`` and ``criterion`` are as for ``tradeoff``.
         """
         check_range(0, tolerance=tolerance)
-        old_loss = self._measurer(old, criterion)
+        old_loss = self._measurer(old, criterion, "old")
 
         def loss_at(position: float) -> float:
             with self._visiting(position):
@@ -147,80 +186,134 @@ class CurvaturePath:
             log_odds += (1 if is_allowed else -1) * _LOG_ODDS / 2**halving
         return best
 
-    def _curvature(self, weights: Weights, data: Data | Curvature, moving: Collection[str]) -> Curvature:
-        curvature = Curvature(weights, rank=self._rank, samples=self._samples, scaled=False)
+    def _drawn(self, data: Data | Curvature | None, weights: Weights) -> list[Any]:
+        return drawn(data, weights, self._samples, self._forward) if isinstance(data, Iterable) else []
+
+    @torch.no_grad()
+    def _outputs(self, model: nn.Module, batch: Any) -> list[Tensor]:
+        return LoaderObjective(Weights(model), [batch], self._forward).outputs(batch)
+
+    def _prove(self, side: str, given: list[Tensor], batch: Any) -> None:
+        """That end of the path must give the ``given`` outputs, unless a head has grown."""
+        with self._visiting(float(side == "end")):
+            ours = self._outputs(self._model, batch)
+        # Merging an adapter rounds the weights.
+        coarsest = max(torch.finfo(p.dtype).eps for p in self._model.parameters() if p.is_floating_point())
+        for found, wanted in zip(ours, given, strict=False):
+            if wanted.isnan().any():
+                raise ValueError(f"The outputs of {side} on the data are not finite")
+            if found.shape == wanted.shape:
+                found, wanted = (
+                    widened(each).to(wanted.device).nan_to_num(torch.inf, 0, 0) for each in (found, wanted)
+                )
+                if not (gap := torch.dist(found, wanted)) <= max(1e-4, 8 * coarsest) * wanted.norm():
+                    raise ValueError(
+                        f"With {side}'s weights, the path's model does not give {side}'s outputs: they "
+                        f"differ by {gap / wanted.norm():.2%}. Something besides the parameters and buffers "
+                        f"differs between the two, such as a setting or a replaced forward(). Copy start "
+                        f"before a trainer sees it."
+                    )
+
+    def _curvature(self, weights: Weights, data: Any, team: Team, old: Curvature | None) -> Curvature:
+        curvature, moving = (
+            Curvature(weights, rank=self._rank, samples=self._samples, scaled=False),
+            self._segment.moving,
+        )
         if isinstance(data, Curvature):
-            if frozen_then := sorted(data.unmeasured.intersection(moving)):
+            curvature.add(data)
+            held = {id(p) for _, each in curvature.layers() for p in each.layer.parameters}
+            held |= {id(p) for _, each in curvature.diagonals() for p in each.parameters}
+            lacking = {name for name, p in weights.parameters().items() if id(p) not in held} - set(
+                data.roles["idle"]
+            )
+            if names := [name for name in moving if name in lacking]:
                 raise ValueError(
-                    f"{', '.join(frozen_then)} moved, and was frozen when this Curvature was measured. "
+                    f"{', '.join(names)} moved, and was frozen or absent when this Curvature was measured. "
                     "Measure it with those weights trainable."
                 )
-            curvature.add(data)
             return curvature
         with private_randomness(seed := derived_seed("CurvaturePath")), ExitStack() as stack:
             # A model that was loaded for inference may be frozen, and what did not move needs no curvature.
             for name, parameter in weights.parameters().items():
                 stack.enter_context(replaced(parameter, "requires_grad", name in moving))
             curvature.check_room("CurvaturePath")
-            curvature.measure(
-                as_objective(data, weights, self._samples, self._forward), seed, merge_adapters=False
+            objective = LoaderObjective(weights, data, self._forward, team=team)
+            curvature.add_moments(
+                (old or curvature).seen_from(weights).moments(objective, seed, merge_adapters=False)
             )
         return curvature
 
-    def _tensors_at(self, position: float) -> dict[str, Tensor]:
-        check_range(0, 1, position=position)
-        if position in (0, 1):
-            return self._end if position else self._start
-        buffers = {n: widened(self._start[n]).lerp(widened(self._end[n]), position) for n in self._buffers}
-        between = self._path.weights_at(position) | buffers
-        return self._end | {name: value.to(self._end[name]).contiguous() for name, value in between.items()}
-
     @contextmanager
     def _visiting(self, position: float) -> Iterator[None]:
-        values = self._tensors_at(position)
-        with ExitStack() as stack:
-            for name, tensor in _tensors(self._weights).items():
-                stack.enter_context(replaced(tensor, "data", values[name]))
-            with frozen(self._model), private_randomness(0), torch.no_grad():
-                yield
+        check_range(0, 1, position=position)
+        tensors = self._segment.tensors_at(position)
+        with self._segment.visiting(tensors), frozen(self._model), private_randomness(0), torch.no_grad():
+            yield
 
-    def _measurer(self, loss: Loss, criterion: Criterion | None) -> Callable[[], float]:
+    def _measurer(self, loss: Loss, criterion: Criterion | None, name: str) -> Callable[[], float]:
+        """The mean over all processes."""
+        terms: list[tuple[Callable[[], Any], float]]
         if callable(loss):
-            return lambda: float(loss(self._model))
-        with private_randomness(0):
-            objective = as_objective(loss, self._weights, self._samples, self._forward, criterion)
-        samples = objective.with_loss_rules(objective.read(torch.arange(objective.population)))
-        rows = torch.arange(samples.count).split(1)
-        shares = torch.ones(samples.count) if samples.weights is None else samples.weights
-        counted = [
-            (samples.batch(row), share / shares.sum())
-            for row, share in zip(rows, shares, strict=True)
-            if share
-        ]
-        return lambda: sum(float(objective.loss(batch)) * float(share) for batch, share in counted)
+            team, terms = users_processes(), [(partial(loss, self._model), 1.0)]
+        else:
+            with private_randomness(0):
+                objective = as_objective(loss, self._weights, self._samples, self._forward, criterion)
+            samples = objective.with_loss_rules(objective.read(torch.arange(objective.population)))
+            shares = torch.ones(samples.count) if samples.weights is None else samples.weights
+            rows = zip(torch.arange(samples.count).split(1), shares.tolist(), strict=True)
+            team, terms = (
+                objective.team,
+                [(partial(objective.loss, samples.batch(row)), share) for row, share in rows if share],
+            )
+        if not (total := sum(team.gathered(sum(share for _, share in terms)))):
+            raise ValueError(NO_TARGET)
+
+        def measure() -> float:
+            if not math.isfinite(
+                mean := sum(team.gathered(sum(float(term()) * share for term, share in terms))) / total
+            ):
+                raise ValueError(f"The loss on the {name} data is {mean}, so positions cannot be compared")
+            return mean
+
+        return measure
 
 
-def _tensors(weights: Weights) -> dict[str, Tensor]:
-    return weights.parameters() | weights.buffers()
+def _some(batches: list[Any]) -> list[Any]:
+    """Those that the path holds on to, if it has buffers to fit."""
+    return [
+        batches[index] for index in spread(len(batches), -(-buffers.SAMPLES // size_of(batches[0]))).tolist()
+    ]
 
 
-def _paired(start: Weights, end: Weights) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Copies of both models' tensors in the end's shapes. Equal ones are one object."""
+def _check_related(start: Weights, end: Weights) -> None:
     start.check_whole()
     end.check_whole()
-    earlier, later = (
-        _tensors(start),
-        {name: tensor.detach().clone() for name, tensor in _tensors(end).items()},
-    )
+    later = end.aliases()
     for name, parameter in start.parameters().items():
-        shape = later[name].shape if name in later else None
-        if shape is None or len(shape) != parameter.ndim or any(map(int.__lt__, shape, parameter.shape)):
+        if (
+            name not in later
+            or later[name].ndim != parameter.ndim
+            or any(map(int.__lt__, later[name].shape, parameter.shape))
+        ):
             raise ValueError(
                 f"start has {name} of shape {tuple(parameter.shape)}, which end lacks or has in a smaller "
                 "size. A path needs two versions of one model."
             )
-    starts = {}
-    for name, tensor in later.items():
-        value = expanded(earlier[name].detach() if name in earlier else None, tensor)
-        starts[name] = tensor if torch.equal(value, tensor) else value
-    return starts, later
+        is_shared = later[name] is parameter or later[name].data_ptr() == parameter.data_ptr() != 0
+        if is_shared and later[name].requires_grad:
+            raise ValueError(
+                f"start and end share {name}, so training has moved it in both. Take start = "
+                "copy.deepcopy(model) before training, or freeze what they share."
+            )
+
+
+@contextmanager
+def _untied(start: Weights, end: Weights) -> Iterator[None]:
+    """What is tied in ``start`` and not in ``end`` has a curvature for each of its uses."""
+    later, modules = end.parameters(), start.modules()
+    with ExitStack() as stack:
+        for name, parameter in start.aliases().items():
+            if name in later and name not in start.parameters():
+                owner, _, key = name.rpartition(".")
+                stack.enter_context(replaced(modules[owner], key, nn.Parameter(parameter.detach())))
+        yield

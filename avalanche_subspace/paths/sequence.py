@@ -8,17 +8,19 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from avalanche_subspace._checks import check_choice, check_counts, check_range
-from avalanche_subspace._flat import flatten
+from avalanche_subspace._checks import check_choice, check_counts, check_range, refuse_unused
 from avalanche_subspace._weights import Weights, matches
 from avalanche_subspace.batches.objective import Objective, Pass
 from avalanche_subspace.batches.sampling import output_passes
 from avalanche_subspace.curvature.kronecker import factors
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.curvature.kronecker.factors import Factors
-from avalanche_subspace.curvature.kronecker.measuring import Moments, Request, measure_passes
-from avalanche_subspace.paths.ends import Ends
-from avalanche_subspace.paths.quadratic import QuadraticPath
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
+from avalanche_subspace.curvature.kronecker.measuring import Request, measure_passes
+from avalanche_subspace.curvature.kronecker.moments import Gradients, Moments
+from avalanche_subspace.paths import buffers
+from avalanche_subspace.paths.quadratic import DAMPING
+from avalanche_subspace.paths.segment import Segment
 
 Kind = Literal["kronecker", "fisher_diagonal", "identity"]
 # A diagonal gets one random draw from each pass, so it needs many small ones.
@@ -39,6 +41,12 @@ class Stream:
         check_choice("curvature", self.curvature, get_args(Kind))
         check_range(1e-4, 1e6, damping=self.damping)
         check_counts(samples=self.samples, rank=1 if self.rank is None else self.rank)
+        unused: dict[str, dict[str, float]] = {
+            "kronecker": {},
+            "fisher_diagonal": {"rank": RANK},
+            "identity": {"rank": RANK, "damping": DAMPING},
+        }
+        refuse_unused(vars(self), unused[self.curvature], f"curvature={self.curvature!r}")
 
     def curvature_of(self, weights: Weights, kept: Factors) -> Curvature:
         curvature = Curvature(
@@ -63,15 +71,13 @@ class Stream:
         seed: int,
     ) -> float:
         """Move the model to this position. Returns the share of its change's length that is left."""
-        ends = Ends(weights.model, self._without_others(start))
-        if not ends.parameters:
+        segment = Segment(weights, self._without_others(start))
+        if not segment.moving:
             return 1.0
         old, new = self.curvature_of(weights, kept), self.curvature_of(weights, factors.empty())
         new.add_moments(self._moments(old, objective, seed))
-        point = QuadraticPath(weights, ends.start, ends.end, old, new, self.damping).point(position)
-        ends.load(point, position)
-        origin = flatten(ends.start.values())
-        return (torch.dist(point, origin) / torch.dist(flatten(ends.end.values()), origin)).item()
+        segment.bend(old, new, self.damping, (None, output_passes(objective, buffers.SAMPLES, seed)))
+        return segment.move_to(position)
 
     def _without_others(self, start: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Statistics count as part of their layer."""
@@ -88,11 +94,14 @@ class Stream:
         request = Request(self.samples, self.parameters, factored=False)
         if self.curvature == "fisher_diagonal":
             passes = output_passes(objective, self.samples, seed, _DIAGONAL_PASS)
-            passes = replace(passes, each=[partial(_in_fisher_norm, each) for each in passes.each])
+            repeats = max(objective.smallest // _DIAGONAL_PASS, 1)
+            passes = replace(passes, each=[partial(_in_fisher_norm, each) for each in passes.each] * repeats)
             return measure_passes(passes, old.weights, request)
         passes = output_passes(objective, self.samples, seed)
         used = measure_passes(replace(passes, each=passes.each[:1]), old.weights, request).diagonal
-        return Moments({}, diagonal={name: torch.ones_like(each) for name, each in used.items()})
+        return Moments(
+            {}, plain=Gradients(diagonal={name: torch.ones_like(each) for name, each in used.items()})
+        )
 
 
 def _in_fisher_norm(forward: Pass) -> list[Tensor]:

@@ -94,6 +94,18 @@ class PathSettings:
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(choices))
 
+    def unused(self) -> dict[str, tuple[str, ...]]:
+        """The settings that have no effect, by the setting that is the reason."""
+        by_family: tuple[str, ...] = ("frequencies",) * (self.family != "fourier") + ("area_weight",) * (
+            self.family != "simplex"
+        )
+        return {
+            f"family={self.family!r}": by_family + _OF_THE_FIT * (self.family in ("line", "curvature")),
+            f"head_start={self.head_start!r}": ("head_scale",)
+            * (self.head_start not in ("uniform", "normal")),
+            "radius=0": ("noise",) * (self.radius == 0),
+        }
+
     @property
     def switch(self) -> float:
         """``switch_point``, once it has been chosen."""
@@ -101,6 +113,10 @@ class PathSettings:
         return self.switch_point
 
 
+_OF_THE_FIT = (
+    *("epochs", "lr", "lr_milestones", "weight_decay", "gradient_clamp", "points", "sampling"),
+    *("late_loss", "feature_weight", "radius"),
+)
 _CHOICES = {
     "family": Family,
     "radius_unit": RadiusUnit,

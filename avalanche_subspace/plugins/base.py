@@ -82,7 +82,7 @@ class Adapter(PlainState, SupervisedPlugin):
 
 def objective_of(strategy: Strategy, train_arguments: Arguments) -> StrategyObjective:
     """Plugins that measure the old tasks' curvature find one another's measurements in it."""
-    objective = StrategyObjective(strategy, train_arguments.get("collate_fn"))
+    objective = StrategyObjective(strategy, train_arguments)
     sharing = [plugin for plugin in strategy.plugins if isinstance(plugin, Adapter) and plugin.MEASURES]
     if len(sharing) > 1:
         objective.measured = sharing[0].measured

@@ -25,7 +25,8 @@ class CurvaturePathPlugin(Adapter):
     """After each experience, take back the part of its weight change that the earlier ones mind most.
 
     Training is untouched, and no samples are stored. Task heads and new rows of a head stay as they
-    were trained. BatchNorm's running statistics follow the straight line. It logs ``CurvaturePath/position``,
+    were trained. BatchNorm's statistics are measured again, on the new experience.
+    It logs ``CurvaturePath/position``,
     and as ``CurvaturePath/kept_share`` the length of the change that is left, as a share of the trained one.
 
     Args:

@@ -7,12 +7,12 @@ from typing import Any, Literal
 from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
 
-from avalanche_subspace._checks import check_choice, check_counts
+from avalanche_subspace._checks import check_choice, check_counts, refuse_unused
 from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace._state import Arguments, Saved
-from avalanche_subspace.host.exemplars import Class, Exemplars, classes_of
+from avalanche_subspace.host.exemplars import Exemplars
 from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
-from avalanche_subspace.host.objective import Collate
+from avalanche_subspace.host.labels import Class, classes_of
 from avalanche_subspace.host.replay import check_classifies, find_memory
 from avalanche_subspace.host.strategy import Strategy, measuring, publish
 from avalanche_subspace.host.support import Need
@@ -95,7 +95,10 @@ class EOPCPlugin(Adapter):
         if batch_size is not None:
             check_counts(batch_size=batch_size)
         given = {name: value for name, value in settings.items() if value is not None}
-        self.__dict__.update(asdict(replace(recipe_for(recipe, given.get("family", "fourier")), **given)))
+        of_recipe = recipe_for(recipe, given.get("family", "fourier"))
+        self.__dict__.update(asdict(chosen := replace(of_recipe, **given)))
+        for mode, names in chosen.unused().items():
+            refuse_unused(vars(self), {name: getattr(of_recipe, name) for name in names}, mode)
         self.plot_path = plot_path
         self.plot_plane = plot_plane
         self.batch_size = batch_size
@@ -127,7 +130,7 @@ class EOPCPlugin(Adapter):
         current = classes_of(strategy.experience.dataset, is_multi_task_module(strategy.model))
         start, self._start = self._start, None
         if start is not None and (ends := Ends(strategy.model, start)).parameters:
-            outcome = self._connect(strategy, ends, current, kwargs.get("collate_fn"))
+            outcome = self._connect(strategy, ends, current, kwargs)
             ends.load(outcome.weights, outcome.place)  # Only now, since measuring puts the buffers back.
             self.path, self.landscape = outcome.path, outcome.landscape
             self._log(strategy, outcome)
@@ -135,13 +138,13 @@ class EOPCPlugin(Adapter):
         self._seen.update(current)
 
     def _connect(
-        self, strategy: Strategy, ends: Ends, current: list[Class], collate: Collate | None
+        self, strategy: Strategy, ends: Ends, current: list[Class], train_arguments: Arguments
     ) -> Outcome:
         settings = PathSettings(**{name: getattr(self, name) for name in _PATH_SETTINGS})
         experience, batch_size = strategy.clock.train_exp_counter, self.batch_size or strategy.train_mb_size
         plane_points = 11 * self.plot_plane if self.plot_path or self.plot_plane else None
         with private_randomness(derived_seed("eopc", experience)), measuring(strategy.model):
-            exemplars = Exemplars(strategy, self._seen, current, batch_size, collate)
+            exemplars = Exemplars(strategy, self._seen, current, batch_size, train_arguments)
             try:
                 return connect(
                     AvalancheWeights(strategy.model),

@@ -2,18 +2,23 @@
 
 from typing import Any, ClassVar
 
+from avalanche.training.plugins import CWRStarPlugin
 from torch import nn
 
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._state import Saved
 from avalanche_subspace._weights import Patterns, as_patterns
 from avalanche_subspace.batches.loaders import Data, Forward
+from avalanche_subspace.batches.probing import Roles
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
+from avalanche_subspace.host.faults import has_plugin
+from avalanche_subspace.host.objective import StrategyObjective
 from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.steps.filtering import FilteringMethod
+from avalanche_subspace.steps.optimizers import refuse_second_weights
 
 
 class FilteringPlugin(Adapter):
@@ -29,7 +34,12 @@ class FilteringPlugin(Adapter):
         self.parameters = as_patterns(parameters)
         self.freeze_statistics = freeze_statistics
         self.treatment: dict[str, str] = {}
-        self._state: Saved = {"kept": {}, "treatment": {}, "tasks": 0, "unmeasured": []}
+        self._state: Saved = {
+            "kept": {},
+            "treatment": {},
+            "tasks": 0,
+            "roles": Roles(idle=[], heads=[], statistics=[]),
+        }
         self._method: FilteringMethod | None = None
         self._frozen: list[nn.Module] = []
 
@@ -48,15 +58,28 @@ class FilteringPlugin(Adapter):
         method.remember(batches, forward=forward)
         self._keep(method)
 
+    def accept_weights(self) -> None:
+        """Say that you have moved the weights on purpose, outside the optimiser's steps."""
+        if self._method:
+            self._method.accept_weights()
+
+    def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training_epoch(strategy)
+        method, memory = self._bound(strategy.model), getattr(strategy, "replay_memory", None)
+        if memory and (names := method.unaccounted()):  # AANet's second branch, for example.
+            method.remember_parameters(StrategyObjective(strategy, kwargs, memory()), names)
+            self._keep(method)
+        self._allow_the_strategys_moves(strategy)
+
     def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         self._frozen = [norm.eval() for norm in self._bound(strategy.model).held_norms() if norm.training]
 
     def before_update(self, strategy: Strategy, **kwargs: Any) -> None:
-        self._bound(strategy.model).before_step()
+        self._bound(strategy.model).before_step(strategy.optimizer)
 
     def after_update(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_update(strategy)
-        self._bound(strategy.model).after_step()
+        self._bound(strategy.model).after_step(strategy.optimizer)
 
     def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         while self._frozen:
@@ -64,6 +87,8 @@ class FilteringPlugin(Adapter):
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
+        self._allow_the_strategys_moves(strategy)
+        self._bound(strategy.model).check_unmoved()
         self._method = None  # Made anew, so that a setting that was changed meanwhile counts.
         method, experience = self._bound(strategy.model), strategy.clock.train_exp_counter
         with naming_the_step(strategy):
@@ -73,7 +98,12 @@ class FilteringPlugin(Adapter):
         values = {f"{tag}_free_share/{name or 'model'}": each.free_share for name, each in filters.items()}
         publish(strategy, self, values | {f"{tag}/free_share": method.free_share}, experience)
 
+    def _allow_the_strategys_moves(self, strategy: Strategy) -> None:
+        if has_plugin(strategy, CWRStarPlugin):  # It resets and consolidates the head.
+            self.accept_weights()
+
     def _check(self, strategy: Strategy) -> None:
+        refuse_second_weights(strategy.optimizer, type(self).__name__)
         if not self._state["kept"]:
             self._bound(strategy.model).check()
 

@@ -12,6 +12,7 @@ from avalanche_subspace.host.strategy import Strategy, naming_the_step
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.plugins.base import Adapter, objective_of
+from avalanche_subspace.steps.optimizers import refuse_second_weights
 from avalanche_subspace.steps.projection import SolverChoice, SubspaceProjection, checked_solver
 
 
@@ -85,6 +86,7 @@ class SubspaceProjectionPlugin(Adapter):
         return SubspaceProjection(AvalancheWeights(strategy.model), **settings)
 
     def _check(self, strategy: Strategy) -> None:
+        refuse_second_weights(strategy.optimizer, type(self).__name__)
         self._plain(strategy).check()
 
     def _meet_new_model(self) -> None:

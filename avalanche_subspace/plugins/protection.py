@@ -39,7 +39,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         rank: int | None = RANK,
     ) -> None:
         super().__init__(samples, parameters, freeze_statistics)
-        check_settings(strength, projection, curvature, k, rank)
+        check_settings(strength, projection, curvature, k, rank, fast_kernels)
         self.strength = strength
         self.projection = projection
         self.curvature = curvature

@@ -19,6 +19,7 @@ from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin
 
 Blocks = dict[str, Tensor]
+MAX_BASES = 20
 
 
 class HessianSpectrumPlugin(Adapter):
@@ -40,12 +41,12 @@ class HessianSpectrumPlugin(Adapter):
     Args:
         k: the size of the top subspace. The next k pairs are measured too.
         every: the steps between measurements. Each experience's first step is always measured. On an
-            online stream the steps are counted across experiences, and only the first basis is kept.
+            online stream the steps are counted across experiences, and by default one basis is kept.
         samples: the number of samples, fixed for an experience, that the Hessian rests on.
         parameters: names or patterns of the parameters to cover. By default, all but the task heads.
         tolerance: the largest ‖Hv − λv‖ / |λ| to accept.
         max_bases: keep the first bases of only this many experiences, the earliest, to log
-            overlaps with. Each takes 2k numbers a weight.
+            overlaps with. Each takes 2k numbers a weight. None keeps all.
         trace: also log the Hessian's trace at the end of each experience.
         density: also log a figure of its spectral density then.
         fast_kernels: whether to use our quicker second derivatives of common layers.
@@ -71,7 +72,7 @@ class HessianSpectrumPlugin(Adapter):
         samples: int = 2000,
         parameters: Patterns = None,
         tolerance: float = 0.01,
-        max_bases: int | None = None,
+        max_bases: int | None = MAX_BASES,
         trace: bool = False,
         density: bool = False,
         fast_kernels: bool = True,
@@ -166,7 +167,7 @@ class HessianSpectrumPlugin(Adapter):
         current = {
             name: weights.by_group(part.by_parameter()) for name, part in parts.items() if len(part.values)
         }
-        limit = 1 if self.max_bases is None and is_online(strategy) else self.max_bases
+        limit = 1 if is_online(strategy) and self.max_bases in (None, MAX_BASES) else self.max_bases
         if limit is None or len(self._first_bases) < limit:
             kept = {
                 name: {key: block.to("cpu", copy=True) for key, block in blocks.items()}

@@ -1,14 +1,18 @@
 """Running a method around each ``optimizer.step()``."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from types import MethodType
 from typing import Any
 
-from torch.optim import Optimizer
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from avalanche_subspace._weights import Patterns, Weights, as_patterns
+from avalanche_subspace.steps.accounting import named
+from avalanche_subspace.steps.optimizers import refuse_second_weights, tensors_of, with_inner
 
 
 class Handle:
@@ -35,7 +39,7 @@ class StepMethod:
         self.weights = Weights.of(model)
         self.weights.check_whole()
         self.parameters = as_patterns(parameters)
-        self._attachments = 0
+        self._optimizers: list[Any] = []
         self._in_step = False
 
     def attach(self, optimizer: Any) -> Handle:
@@ -47,30 +51,53 @@ class StepMethod:
         if not callable(getattr(optimizer, "step", None)) or not hasattr(optimizer, "param_groups"):
             raise TypeError(f"attach() takes an optimiser, not a {type(optimizer).__name__}")
         self._check_holds_weights(optimizer)
-        undo = ExitStack()
-        self._attachments += 1
-        undo.callback(self._detach)
+        refuse_second_weights(optimizer, type(self).__name__)
+        _listen_to_every_optimizer()
+        undo, optimizers = ExitStack(), list(with_inner(optimizer))
+        self._optimizers += optimizers
+        _attached.add(self)
+        undo.callback(self._detach, optimizers)
         # torch's step hooks would miss what a wrapper does to the weights after its inner step.
-        for each in _with_inner_optimizers(optimizer):
+        for each in optimizers:
             undo.callback(self._surround_step(each))
         self._attachments_changed()
         return Handle(undo)
 
-    def before_step(self) -> None:
+    def before_step(self, optimizer: Any) -> None:
         raise NotImplementedError
 
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Any) -> None:
+        raise NotImplementedError
+
+    def undo_step(self) -> None:
+        """Put the weights back to where ``before_step`` found them."""
+        raise NotImplementedError
+
+    def before_any_step(self, optimizer: Any) -> None:
+        if self._optimizers and not self._in_step and optimizer not in self._optimizers:
+            held = set(map(id, self._held()))
+            stepped = {id(p) for p in tensors_of(optimizer) if id(p) in held and p.grad is not None}
+            if names := stepped and [
+                name for name, p in self.weights.parameters().items() if id(p) in stepped
+            ]:
+                raise ValueError(
+                    f"This {type(optimizer).__name__} is not attached, and would move {named(names)} past "
+                    f"{type(self).__name__}. Attach every optimiser, or remove the handles to train freely."
+                )
+
+    def _held(self) -> Iterable[Tensor]:
         raise NotImplementedError
 
     def _attachments_changed(self) -> None:
         pass
 
-    def _detach(self) -> None:
-        self._attachments -= 1
+    def _detach(self, optimizers: list[Any]) -> None:
+        for each in optimizers:
+            self._optimizers.remove(each)
         self._attachments_changed()
 
     def _check_holds_weights(self, optimizer: Any) -> None:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = set(map(id, tensors_of(optimizer)))
         if held.isdisjoint(map(id, self.weights.chosen(self.parameters).values())):
             raise ValueError(
                 f"This {type(optimizer).__name__} holds none of the weights that {type(self).__name__} "
@@ -87,13 +114,17 @@ class StepMethod:
             # GradScaler leaves it to a fused optimiser to skip the step.
             if not active or self._in_step or getattr(optimizer, "found_inf", None):
                 return inner(*arguments, **keywords)
-            self.before_step()
+            self.before_step(optimizer)
             self._in_step = True
             try:
-                return inner(*arguments, **keywords)
+                result = inner(*arguments, **keywords)
+                self.after_step(optimizer)
+            except BaseException:
+                self.undo_step()
+                raise
             finally:
                 self._in_step = False
-                self.after_step()
+            return result
 
         def undo() -> None:
             nonlocal active
@@ -107,9 +138,13 @@ class StepMethod:
         return undo
 
 
-def _with_inner_optimizers(optimizer: Any) -> Iterator[Any]:
-    """A wrapper such as SAM may step these without its own ``step``."""
-    yield optimizer
-    for value in list(vars(optimizer).values()):
-        if isinstance(value, Optimizer) and value is not optimizer:
-            yield from _with_inner_optimizers(value)
+_attached: weakref.WeakSet[StepMethod] = weakref.WeakSet()
+
+
+@cache
+def _listen_to_every_optimizer() -> None:
+    def before_any_step(optimizer: Any, *_: Any) -> None:
+        for method in list(_attached):
+            method.before_any_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_any_step)

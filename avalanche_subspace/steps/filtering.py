@@ -1,7 +1,7 @@
 """What Protection and GPM share: remember each task, and filter the steps that follow."""
 
-import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -9,21 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from avalanche_subspace import _migration
+from avalanche_subspace import _migration, _moves
 from avalanche_subspace._checks import check_counts
-from avalanche_subspace._flat import widened
-from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._flat import row_blocks, widened
+from avalanche_subspace._isolation import derived_seed, private_randomness, replaced
 from avalanche_subspace._precision import full_precision
 from avalanche_subspace._state import STATE_VERSION, Saved, check_version
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.batches.loaders import Criterion, Data, Forward, as_objective
 from avalanche_subspace.batches.objective import Objective
+from avalanche_subspace.batches.probing import Roles, roles_in
 from avalanche_subspace.curvature.kronecker import measuring
 from avalanche_subspace.curvature.kronecker.curvature import Curvature, check_fits
-from avalanche_subspace.curvature.kronecker.layers import as_layer
-from avalanche_subspace.steps import statistics
+from avalanche_subspace.steps import accounting, statistics
 from avalanche_subspace.steps.attaching import StepMethod
-from avalanche_subspace.steps.filters import Filter
+from avalanche_subspace.steps.filters import DiagonalFilter, Filter
+from avalanche_subspace.steps.optimizers import MasterCopies, refuse_second_weights
+from avalanche_subspace.steps.watching import Watch
 
 # By part, and then by the name of a layer or a parameter. Each method has parts of its own.
 Kept = dict[str, Any]
@@ -43,9 +45,10 @@ class FilteringMethod(StepMethod):
         self.treatment: dict[str, str] = {}
         self._kept: Kept = {}
         self._tasks = 0
-        self._unmeasured: set[str] = set()
+        self._roles = Roles(idle=[], heads=[], statistics=[])
         self._held_norms: list[nn.Module] = []
-        self._untouched_since: Tensor | None = None
+        self._watch: Watch | None = None
+        self._masters = MasterCopies()
         self._forget_filters()
 
     def remember(self, batches: Data | Curvature, *, forward: Forward | None = None) -> None:
@@ -56,6 +59,13 @@ class FilteringMethod(StepMethod):
             forward: ``forward(model, batch)`` gives the outputs, for this call.
         """
         self._remember_batches(batches, forward, None)
+
+    def accept_weights(self) -> None:
+        """Say that you have moved the weights on purpose, outside the optimiser's steps.
+
+        Otherwise the next step or ``remember`` raises an error. ``load_state_dict`` needs no such word.
+        """
+        _moves.intend(self.weights.model.parameters())
 
     @property
     def free_share(self) -> float:
@@ -72,7 +82,7 @@ class FilteringMethod(StepMethod):
             "tasks": self._tasks,
             "kept": tree_map_only(Tensor, lambda tensor: tensor, self._kept),
             "treatment": dict(self.treatment),
-            "unmeasured": sorted(self._unmeasured),
+            "roles": self._roles,
         }
 
     def load_state_dict(self, state: Saved) -> None:
@@ -105,13 +115,7 @@ class FilteringMethod(StepMethod):
     def _remember_batches(
         self, batches: Data | Curvature, forward: Forward | None, criterion: Criterion | None
     ) -> None:
-        then = self._untouched_since
-        if then is not None and len(now := self._fingerprint()) == len(then) and not torch.equal(then, now):
-            warnings.warn(
-                f"The weights have changed since the last remember(), but {self.NAME} saw no step, so that "
-                "training was not protected. Call attach() on every optimiser that you use.",
-                stacklevel=3,
-            )
+        self.check_unmoved()
         if not self._kept:
             self.check()
         if not isinstance(batches, Curvature):
@@ -120,110 +124,180 @@ class FilteringMethod(StepMethod):
                     batches, self.weights, self.samples, forward or self.forward, criterion
                 )
         self.remember_task(batches, self._tasks)
-        self._untouched_since = self._fingerprint()
 
     def remember_task(self, task: Objective | Curvature, index: int) -> None:
-        self._forget_filters()
-        with private_randomness(derived_seed(self.NAME, index)), full_precision(self.weights.device):
+        with self._all_or_nothing(), private_randomness(derived_seed(self.NAME, index)):
             # Derived from the seed just set, so the samples are drawn independently of the signs.
-            self._kept = self._with_task(task, derived_seed(self.NAME, index))
-        self._tasks += task.tasks if isinstance(task, Curvature) else 1
-        named = self.weights.parameters()
-        self._unmeasured = set()
-        kinds = {id(p): each.kind for each in self.current_filters().values() for p in each.parameters}
-        self.treatment = {name: kinds.get(id(parameter), "free") for name, parameter in named.items()}
-        measured = set(map(id, self._measured_parameters()))
-        frozen = {name for name, p in named.items() if not p.requires_grad}
-        frozen |= task.unmeasured & named.keys() if isinstance(task, Curvature) else set()
-        self._unmeasured = {name for name in frozen if id(named[name]) not in measured}
-        self._attachments_changed()
+            seed = derived_seed(self.NAME, index)
+            self._kept = self._with_task(task, seed)
+            self._roles = task.roles if isinstance(task, Curvature) else roles_in(self.weights, task, seed)
+            self._tasks += task.tasks if isinstance(task, Curvature) else 1
+            self.treatment = self._treatment()
+
+    def remember_parameters(self, task: Objective, names: list[str]) -> None:
+        """Measure old data again, for these new parameters alone."""
+        with self._all_or_nothing(), private_randomness(seed := derived_seed(self.NAME, names)):
+            with replaced(self, "parameters", names):
+                self._kept = self._with_task(task, seed)
+            self._roles = self._roles | {"idle": [*self._roles["idle"], *names]}
+            self.treatment = self.treatment | {
+                name: kind for name, kind in self._treatment().items() if name in names
+            }
 
     def restore(self, state: Saved) -> None:
         self._kept = tree_map_only(Tensor, lambda tensor: tensor, state["kept"])
-        self.treatment, self._tasks = dict(state["treatment"]), state["tasks"]
-        self._unmeasured, self._untouched_since = set(state["unmeasured"]), None
+        self.treatment, self._tasks, self._roles = dict(state["treatment"]), state["tasks"], state["roles"]
         self._forget_filters()
         self._attachments_changed()
+        self._watch = None
 
-    def _measured_parameters(self) -> Iterator[Tensor]:
-        modules, groups = self.weights.modules(), self.weights.groups()
-        for part, entries in self._kept.items():
-            for name in entries:
-                if part == "layers" and (layer := as_layer(modules.get(name), entries[name]["bias"])):
-                    yield from layer.parameters
-                elif part != "layers" and name in groups:
-                    yield from groups[name][0]
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        before = self.state_dict()
+        self._forget_filters()
+        try:
+            with full_precision(self.weights.device):
+                yield
+            self._attachments_changed()
+            self._watch = Watch(self.weights, self._held())
+        except BaseException:
+            self.restore(before)
+            raise
 
-    def _fingerprint(self) -> Tensor:
-        filtered = (p for each in self.current_filters().values() for p in each.parameters)
-        sums = [widened(parameter.detach()).sum().cpu() for parameter in filtered]
-        return torch.stack(sums) if sums else torch.zeros(0)
+    def _treatment(self) -> dict[str, str]:
+        kinds = {id(p): each.kind for each in self.current_filters().values() for p in each.parameters}
+        return {
+            name: kinds.get(id(parameter), "free") for name, parameter in self.weights.parameters().items()
+        }
+
+    # Checking.
+
+    def unaccounted(self) -> list[str]:
+        unused = {name for name in self._roles["idle"] if self.treatment.get(name) == "free"}
+        return (
+            accounting.unaccounted(self.weights, self.parameters, self._held(), unused, self._roles)
+            if self._kept
+            else []
+        )
+
+    def check_unmoved(self, *, thorough: bool = True) -> None:
+        if self._watch and (moved := self._watch.moved(thorough=thorough)):
+            raise ValueError(
+                f"{accounting.named(moved)} moved outside the steps that {self.NAME} filters, so the old "
+                f"tasks are not protected there. Attach every optimiser. If the move was meant, call "
+                "accept_weights()."
+            )
 
     # Stepping.
 
     def held_norms(self) -> list[nn.Module]:
         if not (self._kept and self.freeze_statistics):
             return []
-        return statistics.norms_to_hold(self.weights, self.parameters, self.treatment)
+        return statistics.norms_to_hold(
+            self.weights, self.parameters, self.treatment, self._roles["statistics"]
+        )
 
     def _attachments_changed(self) -> None:
         for norm in self._held_norms:
             statistics.release(norm, self.weights.model.training)
-        self._held_norms = self.held_norms() if self._attachments else []
+        self._held_norms = self.held_norms() if self._optimizers else []
         for norm in self._held_norms:
             statistics.hold(norm)
+
+    def _detach(self, optimizers: list[Any]) -> None:
+        super()._detach(optimizers)
+        if not self._optimizers:  # The user trains freely on purpose.
+            self._watch = None
 
     def _forget_filters(self) -> None:
         self._filters: dict[str, Filter] = {}
         self._made_for: list[tuple[Any, ...]] | None = None
+        self._checked: list[Any] = []
         self._before: dict[Tensor, Tensor] = {}
         self._rounding: dict[Tensor, Tensor] = {}
 
     def current_filters(self) -> dict[str, Filter]:
         # A head that grows gets new parameters, and a user may freeze, resize or move them at any time.
-        layout = [(id(p), p.requires_grad, p.size(), p.device, p.dtype) for p in self._built_parameters()]
-        if layout != self._made_for:
+        built = (p for p in self.weights.model.parameters() if not nn.parameter.is_lazy(p))
+        if (
+            layout := [(id(p), p.requires_grad, p.size(), p.device, p.dtype) for p in built]
+        ) != self._made_for:
             self._forget_filters()
             self.weights.check_whole()
             with torch.no_grad(), full_precision(self.weights.device):
                 self._filters, self._made_for = self._make_filters(), layout
-            self._warn_of_unfrozen()
         return self._filters
 
-    def _built_parameters(self) -> Iterator[Tensor]:
-        return (p for p in self.weights.model.parameters() if not nn.parameter.is_lazy(p))
+    def _held(self) -> list[Tensor]:
+        return [parameter for each in self.current_filters().values() for parameter in each.parameters]
 
-    def _warn_of_unfrozen(self) -> None:
-        if unfrozen := self._unmeasured and self._unmeasured & self.weights.chosen(self.parameters).keys():
-            warnings.warn(
-                f"{', '.join(sorted(unfrozen))}: frozen when the last task was measured and trainable now, "
-                f"so {self.NAME} cannot protect that task there. Unfreeze them before the task ends.",
-                stacklevel=2,
-            )
-
-    def before_step(self) -> None:
-        self._untouched_since = None
-        if self._kept:
-            filters = self.current_filters().values()
-            self._before = {p: p.detach().clone() for each in filters for p in each.parameters}
+    def before_step(self, optimizer: Any) -> None:
+        if not self._kept:
+            return
+        if self._before:  # The host was interrupted within the last step.
+            self._watch = None
+        held = self._held()
+        is_new = optimizer not in self._checked
+        if is_new:
+            refuse_second_weights(optimizer, self.NAME)
+            accounting.refuse_unaccounted(self.unaccounted(), self.NAME)
+            accounting.refuse_loose_tensors(self.weights, optimizer, self.NAME)
+        self.check_unmoved(thorough=is_new)
+        if is_new or self._watch is None:
+            self._watch = Watch(self.weights, held)
+            self._checked.append(optimizer)
+        self._before = {parameter: parameter.detach().clone() for parameter in held}
 
     @torch.no_grad()
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Any) -> None:
         if not (before := self._before):
             return
+        try:
+            with full_precision(next(iter(before)).device), self._masters.following(optimizer, before):
+                # One filter at a time, so that only one layer's change is ever held.
+                for each in self._filters.values():
+                    self._filter(each)
+            _moves.intend(before)
+            if self._watch:
+                self._watch.follow()
+        except BaseException:
+            self.undo_step()
+            raise
         self._before = {}
-        with full_precision(next(iter(before)).device):
-            # One filter at a time, so that only one layer's change is ever held.
-            for each in self._filters.values():
-                changes = each([widened(parameter) - before[parameter] for parameter in each.parameters])
-                for parameter, change in zip(each.parameters, changes, strict=True):
-                    if parameter.requires_grad:
-                        self._move(parameter, before[parameter], change)
 
-    def _move(self, parameter: Tensor, before: Tensor, change: Tensor) -> None:
+    @torch.no_grad()
+    def undo_step(self) -> None:
+        for parameter, value in self._before.items():
+            parameter.copy_(value)
+        _moves.intend(self._before)
+        self._before, self._rounding = {}, {}
+
+    def _filter(self, each: Filter) -> None:
+        before = self._before
+        if isinstance(each, DiagonalFilter):
+            for parameter, gains in zip(each.parameters, each.gains, strict=True):
+                if parameter.requires_grad and parameter.dtype == gains.dtype:
+                    torch.lerp(before[parameter], parameter, gains, out=parameter)
+                elif parameter.requires_grad:  # An embedding may be half of the model.
+                    for rows in row_blocks(parameter.shape):
+                        self._move(
+                            parameter,
+                            (widened(parameter[rows]) - before[parameter][rows]) * gains[rows],
+                            rows,
+                        )
+            return
+        changes = each([widened(parameter) - before[parameter] for parameter in each.parameters])
+        for parameter, change in zip(each.parameters, changes, strict=True):
+            if parameter.requires_grad:
+                self._move(parameter, change)
+
+    def _move(self, parameter: Tensor, change: Tensor, rows: Any = ...) -> None:
+        before = self._before[parameter][rows]
         if parameter.element_size() >= 4:
-            torch.add(before, change, out=parameter)
+            torch.add(before, change, out=parameter[rows])
             return
         # Rounding to 16 bits would move the weights in protected directions, so its error is carried on.
-        wanted = before + change + self._rounding.get(parameter, 0)
-        self._rounding[parameter] = wanted - parameter.copy_(wanted)
+        if parameter not in self._rounding:
+            self._rounding[parameter] = torch.zeros_like(parameter, dtype=torch.bfloat16)
+        wanted = (before + change).add_(self._rounding[parameter][rows])
+        self._rounding[parameter][rows] = wanted.sub_(parameter[rows].copy_(wanted))

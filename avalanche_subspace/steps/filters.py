@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from avalanche_subspace._flat import flatten, unflatten, widened
@@ -46,8 +47,11 @@ class LoRAFilter:
     kind = "kronecker"
     _DAMPING = 1e-4
 
-    def __init__(self, adapter: LoRA, curvature: LayerCurvature, gain: Gain) -> None:
-        self._outputs, self._inputs, self._gain = curvature.outputs, curvature.inputs, gain
+    def __init__(
+        self, adapter: LoRA, curvature: LayerCurvature, gain: Gain, soft_strength: float | None
+    ) -> None:
+        self._outputs, self._inputs = curvature.outputs, curvature.inputs
+        self._gain, self._strength = gain, soft_strength
         self._left, self._right = curvature.bases()
         self.parameters = [adapter.down, adapter.up]
         self.free_share = KroneckerMap(self._left, self._right, gain).passing_share(
@@ -58,19 +62,34 @@ class LoRAFilter:
         # B′·A′ − B·A = ΔB·A + B′·ΔA exactly, for the old A and the new B.
         of_down, of_up = (change.flatten(1)[None] for change in changes)
         down, up = (widened(parameter.detach()).flatten(1)[None] for parameter in self.parameters)
-        kept_up = KroneckerMap(self._left, self._within((down - of_down).mT, self._inputs), self._gain)(of_up)
-        kept_down = KroneckerMap(self._within(up - of_up + kept_up, self._outputs), self._right, self._gain)(
-            of_down
-        )
+        kept_up = self._kept(of_up, self._left, (down - of_down).mT, self._inputs)
+        kept_down = self._kept(of_down.mT, self._right, up - of_up + kept_up, self._outputs).mT
         return [
             kept.reshape(change.shape) for kept, change in zip((kept_down, kept_up), changes, strict=True)
         ]
 
-    def _within(self, columns: Tensor, factor: Factor) -> Basis:
-        """The factor on the span of ``columns``. Where they are zero, as a fresh B is, it has the value 1."""
-        columns = columns / columns.norm().clamp(min=1e-30)
-        seen = lowrank.seen_through(factor, columns.to(lowrank.roots_or_whole(factor)))
-        return joint_basis((columns.mT @ columns).to(seen), seen, self._DAMPING)
+    def _kept(self, change: Tensor, basis: Basis, columns: Tensor, factor: Factor) -> Tensor:
+        """``factor`` counts on the span of ``columns``.
+
+        Where they are zero, as a fresh B is, it has the value 1.
+        """
+        columns = (columns / columns.norm().clamp(min=1e-30)).to(basis.vectors)
+        lengths, seen, change = (
+            columns.mT @ columns,
+            lowrank.seen_through(factor, columns),
+            change.to(columns),
+        )
+        if self._strength is None:
+            return KroneckerMap(basis, joint_basis(lengths, seen, self._DAMPING), self._gain)(change)
+        # One small system for each eigenvalue. Unlike a decomposition, that does not make the host wait.
+        ridge = self._DAMPING * torch.eye(lengths.shape[1], dtype=lengths.dtype, device=lengths.device)
+        values = basis.values if basis.rest is None else torch.cat([basis.values, basis.rest[:, None]], dim=1)
+        systems = lengths + ridge + self._strength * values[0, :, None, None] * (seen + ridge)
+        maps = (lengths + ridge) @ torch.linalg.inv_ex(systems).inverse
+        along = (basis.vectors.mT @ change).transpose(0, 1)
+        if basis.rest is None:
+            return basis.vectors @ (along @ maps).transpose(0, 1)
+        return change @ maps[-1] + basis.vectors @ (along @ (maps[:-1] - maps[-1])).transpose(0, 1)
 
 
 class InputFilter:
@@ -91,11 +110,11 @@ class DiagonalFilter:
     kind = "diagonal"
 
     def __init__(self, parameters: list[Tensor], gains: Tensor) -> None:
-        self.parameters, self._gains = parameters, gains.flatten()
+        self.parameters, self.gains = parameters, unflatten(gains.flatten(), parameters)
         self.free_share = gains.mean().item()
 
     def __call__(self, changes: Sequence[Tensor]) -> Sequence[Tensor]:
-        return unflatten(flatten(changes) * self._gains, self.parameters)
+        return [change * gains for change, gains in zip(changes, self.gains, strict=True)]
 
 
 class LowRankFilter:

@@ -87,16 +87,17 @@ class GPM(FilteringMethod):
         if isinstance(task, Curvature):
             raise ValueError("GPM extends its basis by each task's whole inputs, so it needs batches")
         layers, fixed = dict(self._kept.get("layers", {})), dict(self._kept.get("fixed", {}))
-        with_bias = frozenset(name for name, kept in layers.items() if kept["bias"])
-        request = measuring.Request(self.samples, self.parameters and tuple(self.parameters), None, with_bias)
+        request = measuring.Request(
+            self.samples, self.parameters and tuple(self.parameters), None, measuring.columns_of(layers)
+        )
         moments = measuring.measure(task, self.weights, request, seed)
         for index, (name, layer) in enumerate(moments.layers.items()):
-            energy = moments.inputs[name]
+            energy = lowrank.whole(moments.inputs[name])
             kept = layers.get(name, {"bias": layer.bias, "projector": torch.zeros_like(energy)})
             projector = lowrank.whole(factors.with_bias(kept["projector"], kept["bias"], layer.bias))
             threshold = self.threshold[min(index, len(self.threshold) - 1)]
             projector = _extended(grown(projector, energy.shape), energy, threshold)
-            layers[name] = {"bias": layer.bias, "projector": projector}
+            layers[name] = {"bias": layer.bias, "unit": layer.unit, "projector": projector}
         used = self.weights.by_group({name: d[None] > 0 for name, d in moments.diagonal.items()})
         for name, [mask] in used.items():
             fixed[name] = mask | grown(fixed.get(name, mask), mask.shape).to(mask)
@@ -106,9 +107,9 @@ class GPM(FilteringMethod):
         filters: dict[str, Filter] = {}
         modules = self.weights.modules()
         for name, kept in self._kept.get("layers", {}).items():
-            if not (whole := as_layer(modules.get(name), kept["bias"])):
+            if not (whole := as_layer(modules.get(name), kept["bias"], kept["unit"])):
                 continue
-            layer, columns = whole.only(lambda parameter: parameter.requires_grad)
+            layer, columns = whole.only(lambda parameter: parameter.requires_grad and parameter.is_leaf)
             if layer.parameters:
                 count, _, side = whole.shape
                 projector = grown(kept["projector"], (count, side, side)).to(layer.module.weight.device)
@@ -118,7 +119,7 @@ class GPM(FilteringMethod):
                     projector = _extended(torch.zeros_like(part), part, threshold=1.0)
                 filters[name] = InputFilter(layer, projector)
         groups = self.weights.groups()
-        for name, mask in self._kept.get("fixed", {}).items():
+        for name, mask in self.weights.with_copies(self._kept.get("fixed", {})).items():
             if name in groups:
                 parameters, shape = groups[name]
                 filters[name] = DiagonalFilter(parameters, (~grown(mask, shape)).to(widened(parameters[0])))

@@ -1,6 +1,6 @@
 """Keep each weight change inside, or out of, the Hessian's top subspace."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -111,7 +111,7 @@ class SubspaceProjection(StepMethod):
         held = getattr(self.solver, "vectors_held", lambda k: 2 * k)(self.k)
         sampling.check_room(self.weights, self.parameters, self.k, held + self.k)
 
-    def before_step(self) -> None:
+    def before_step(self, optimizer: Any) -> None:
         self.solve()
         self.project_gradient()
 
@@ -141,10 +141,16 @@ class SubspaceProjection(StepMethod):
         self._before = widened(flatten(parameters))
 
     @torch.no_grad()
-    def after_step(self) -> None:
+    def after_step(self, optimizer: Any = None) -> None:
         parameters = list(self._sampler.parameters.values())
         change = widened(flatten(parameters)).sub_(self._before)
-        assign(parameters, self._before.add_(self._kept(change)))
+        assign(parameters, self._before + self._kept(change))
+
+    def undo_step(self) -> None:
+        assign(self._held(), self._before)
+
+    def _held(self) -> list[Tensor]:
+        return list(self.hessians.get().parameters.values()) if self.hessians else []
 
     def _kept(self, vector: Tensor) -> Tensor:
         assert self.basis is not None

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from avalanche_subspace._checks import check_choice, check_counts, check_range
+from avalanche_subspace._checks import check_choice, check_counts, check_range, refuse_unused
 from avalanche_subspace._flat import grown
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.batches.loaders import Criterion, Data, Forward
@@ -25,11 +25,15 @@ from avalanche_subspace.steps.filters import (
 )
 
 
-def check_settings(strength: float, projection: str, curvature: str, k: int, rank: int | None) -> None:
+def check_settings(
+    strength: float, projection: str, curvature: str, k: int, rank: int | None, fast_kernels: bool
+) -> None:
     check_range(0, 1e12, strength=strength)
     check_choice("projection", projection, ("soft", "hard"))
     check_choice("curvature", curvature, ("kronecker", "hessian"))
     check_counts(k=k, rank=1 if rank is None else rank)
+    unused = {"rank": RANK} if curvature == "hessian" else {"k": 50, "fast_kernels": True}
+    refuse_unused({"k": k, "rank": rank, "fast_kernels": fast_kernels}, unused, f"curvature={curvature!r}")
 
 
 class Protection(FilteringMethod):
@@ -87,7 +91,7 @@ class Protection(FilteringMethod):
         rank: int | None = RANK,
     ) -> None:
         super().__init__(model, samples, parameters, freeze_statistics, forward)
-        check_settings(strength, projection, curvature, k, rank)
+        check_settings(strength, projection, curvature, k, rank, fast_kernels)
         self.strength = strength
         self.projection = projection
         self.curvature = curvature
@@ -162,12 +166,14 @@ class Protection(FilteringMethod):
             adapters_of(self.weights, self.weights.chosen(self.parameters)),
         )
         for name, whole in curvature.layers():
-            trained = whole.only(lambda parameter: parameter.requires_grad)
+            trained = whole.only(lambda parameter: parameter.requires_grad and parameter.is_leaf)
             if trained.layer.parameters:
                 filters[name] = KroneckerFilter(trained, self._gain)
             for index, adapter in enumerate(adapters.get(name, ())):
                 of_weight = whole.only(partial(operator.is_, whole.layer.module.weight))
-                filters[f"{name}.lora.{index}"] = LoRAFilter(adapter, of_weight, self._gain)
+                filters[f"{name}.lora.{index}"] = LoRAFilter(
+                    adapter, of_weight, self._gain, self.strength if self.projection == "soft" else None
+                )
         for name, (parameters, shape, values) in curvature.diagonals():
             if any(parameter.requires_grad for parameter in parameters):
                 filters[name] = DiagonalFilter(parameters, self._gain(grown(values, shape)))

@@ -11,12 +11,12 @@ from avalanche_subspace._weights import Weights, matches
 
 
 def norms_to_hold(
-    weights: Weights, patterns: Sequence[str] | None, treatment: Mapping[str, str]
+    weights: Weights, patterns: Sequence[str] | None, treatment: Mapping[str, str], others: Sequence[str]
 ) -> list[nn.Module]:
-    """The normalisation layers that were chosen, except those of a task head or of a part added since."""
+    """The chosen normalisations and ``others``, except those of a task head or of a part added since."""
     held: list[nn.Module] = []
     for name, module in weights.modules().items():
-        if isinstance(module, _NormBase) and module.track_running_stats:
+        if name in others or (isinstance(module, _NormBase) and module.track_running_stats):
             own = [f"{name}.{key}".lstrip(".") for key, p in module.named_parameters() if p.requires_grad]
             if patterns is None:
                 chosen = not own or any(treatment.get(each, "free") != "free" for each in own)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -14,6 +15,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 
+from avalanche_subspace import _moves
 from avalanche_subspace._checks import check_choice, check_counts
 from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
@@ -21,6 +23,7 @@ from avalanche_subspace._precision import fast_dtype
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace.batches.outputs import UNSEEN
 from avalanche_subspace.host.faults import request_final_evaluation
+from avalanche_subspace.host.labels import class_ids
 from avalanche_subspace.host.strategy import position, publish, team_of
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 from avalanche_subspace.strategies.epochs import ResumableStrategy
@@ -47,6 +50,7 @@ class ExemplarStrategy(ResumableStrategy):
         evaluation: what ``eval`` predicts with: the ``"classifier"``, or the exemplars'
             ``"nearest_mean"``. The other's scores are in ``other_outputs``.
         mixed_precision: whether a float32 network trains in bfloat16, on hardware that gains from it.
+            The first pass settles that in ``precision``, which a checkpoint keeps.
         num_workers: loader processes, for data that is read sample by sample.
     """
 
@@ -98,6 +102,7 @@ class ExemplarStrategy(ResumableStrategy):
         self.first_epochs, self.finetune_epochs = first_epochs, finetune_epochs
         self.evaluation, self.mixed_precision, self.num_workers = evaluation, mixed_precision, num_workers
         self.exemplars_per_class, self.mem_size = exemplars_per_class, mem_size
+        self.precision: str | None = None
         self.teacher: Any = None
         self.other_outputs: dict[str, Tensor] = {}
         # For each experience, its data set and each class's exemplars in it, best first.
@@ -160,6 +165,11 @@ class ExemplarStrategy(ResumableStrategy):
         if self.teacher is not None:
             self._prepare_new_classes()
         self.make_optimizer(reset_optimizer_state=True, remove_params=True)
+
+    def model_adaptation(self, model: Any = None) -> Any:
+        yielded = SimpleNamespace(classes_in_this_experience=class_ids(self.experience.dataset))
+        (model := self.model if model is None else model).adaptation(yielded)
+        return model.to(self.device)
 
     # What a strategy defines.
 
@@ -253,6 +263,7 @@ class ExemplarStrategy(ResumableStrategy):
                 self.backward()
                 self.optimizer_step()
                 losses.append(self.loss.detach())
+        _moves.intend(self._finetuned())
         step = (self.clock.train_exp_counter - 1) * self.finetune_epochs + self.epochs_done - self.main_epochs
         publish(self, self, {"Finetune/loss": torch.stack(losses).mean().item()}, step)
 
@@ -288,8 +299,11 @@ class ExemplarStrategy(ResumableStrategy):
     # Features and exemplars.
 
     def _run_fast(self, model: Any, x: Tensor) -> Outputs:
-        dtype = fast_dtype(next(model.parameters())) if self.mixed_precision else None
-        with torch.autocast(x.device.type, dtype) if dtype else nullcontext():
+        if self.precision is None:
+            self.precision = (
+                "bfloat16" if self.mixed_precision and fast_dtype(next(model.parameters())) else "float32"
+            )
+        with torch.autocast(x.device.type, torch.bfloat16) if self.precision == "bfloat16" else nullcontext():
             return model(x, details=True)
 
     def _batches(self, dataset: Any, *, shuffle: bool = False) -> Batches:

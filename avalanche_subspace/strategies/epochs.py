@@ -4,8 +4,10 @@ from typing import Any
 
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_subspace import _migration
 from avalanche_subspace._checks import check_counts
 from avalanche_subspace._state import STATE_VERSION, Saved, check_version
+from avalanche_subspace.host.labels import class_ids
 
 
 class ResumableStrategy(SupervisedTemplate):
@@ -38,7 +40,7 @@ class ResumableStrategy(SupervisedTemplate):
 
     def __setstate__(self, state: Saved) -> None:
         check_version(self, state["_state_version"])
-        self.__dict__.update(state)
+        self.__dict__.update(_migration.strategy(state))
 
     def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
         self._classes_in_progress = classes
@@ -58,7 +60,7 @@ class ResumableStrategy(SupervisedTemplate):
             super()._before_training(**kwargs)
 
     def _before_training_exp(self, **kwargs: Any) -> None:
-        classes = sorted(int(label) for label in self.experience.classes_in_this_experience)
+        classes = class_ids(self.experience.dataset)
         if not self._classes_in_progress:
             self._begin_experience(classes, **kwargs)
         elif classes != self._classes_in_progress:

@@ -51,12 +51,12 @@ class Batches:
             yield [team.joined(part, len(group)) for part in self._on_device(batch)]
 
     def _read(self, groups: Sequence[Tensor], process: int = 0) -> Any:
-        if is_batchable(self.dataset):
+        if is_batchable(self.dataset) or not self.workers:
             return (read_batch(self.dataset, indices, self.device) for indices in groups)
         start_method = (
             multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
         )
-        if self.workers and start_method != "fork":
+        if start_method != "fork":
             return read_in_pool(
                 self.dataset, groups, self.workers, pin_memory=self.device.type == "cuda", salt=process
             )

@@ -22,7 +22,8 @@ from torch.utils.data import TensorDataset
 from transformers import AutoModelForCausalLM
 
 from avalanche_subspace import EOPCPlugin, Protection
-from avalanche_subspace.host.exemplars import Exemplars, classes_of
+from avalanche_subspace.host.exemplars import Exemplars
+from avalanche_subspace.host.labels import classes_of
 from avalanche_subspace.host.strategy import measuring
 from benchmarks.common import measured, run_studies, seconds
 
@@ -119,7 +120,7 @@ def eopc() -> dict[str, float]:
     strategy.experience = second
     with measuring(model):
         exemplars = Exemplars(
-            strategy, set(classes_of(first.dataset, False)), classes_of(second.dataset, False), 32
+            strategy, set(classes_of(first.dataset, False)), classes_of(second.dataset, False), 32, {}
         )
         return results | {"one_pass_over_the_probes": seconds(exemplars.probe_scores)}
 

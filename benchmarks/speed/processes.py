@@ -53,8 +53,7 @@ def resnet(team: Team) -> dict[str, dict[str, float]]:
             strategy.train(experience)
 
     def factors(team: Team) -> None:
-        objective = LoaderObjective(Weights(model), list(x.split(64)), None, None)
-        objective.team = team
+        objective = LoaderObjective(Weights(model), list(x.split(64)), None, team=team)
         Protection(model, samples=512).remember(objective)
 
     # As in a run, where our second derivatives are checked once for each experience.

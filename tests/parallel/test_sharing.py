@@ -58,8 +58,7 @@ def computed(team=ALONE):
     )
     wide = nn.Sequential(nn.Flatten(), nn.Linear(18, 1100), nn.LayerNorm(1100), nn.Linear(1100, 3)).double()
     protection = Protection(wide, rank=4, samples=100)
-    objective = LoaderObjective(Weights(wide), list(x.split(3)), None, None)
-    objective.team = team
+    objective = LoaderObjective(Weights(wide), list(x.split(3)), None, team=team)
     protection.remember(objective)
     kept = protection.state_dict()["kept"]
     return {

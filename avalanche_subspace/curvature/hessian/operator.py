@@ -65,6 +65,9 @@ class Hessian(CurvatureOperator):
         self._chunks = torch.arange(samples.count).split(chunk_size or samples.count)
         if samples.exact and len(self._chunks[-1]) < len(self._chunks[0]):
             self._chunks = self._chunks[:-1]
+        elif len(self._chunks[-1]) < samples.smallest:
+            count = max(min(len(self._chunks), samples.count // samples.smallest), 1)
+            self._chunks = torch.arange(samples.count).tensor_split(count)
         self._graphs: dict[int, Sequence[Tensor]] | None = {} if keep_graph else None
         self._product_dtype = product_dtype
 
@@ -103,7 +106,11 @@ class Hessian(CurvatureOperator):
         """The factor of each chunk's loss in the whole."""
         samples, chunks = self._samples, self._chunks
         if not self._loss.checked:
-            self._loss.check(samples.batch(chunks[0] if samples.exact else chunks[0][:CHECKED_SAMPLES]))
+            self._loss.check(
+                samples.batch(
+                    chunks[0] if samples.exact else chunks[0][: max(CHECKED_SAMPLES, samples.smallest)]
+                )
+            )
         if samples.summed:
             return [1 / samples.count] * len(chunks)
         if len(chunks) == 1:
@@ -212,10 +219,13 @@ class HessianSampler:
             return 2 * self._loss.saved_bytes  # The gradient pass saves about as much again.
 
         rows = torch.arange(min(samples.count, samples.largest or samples.count))
-        self._loss.check(samples.batch(rows if samples.exact else rows[:CHECKED_SAMPLES]))
+        self._loss.check(
+            samples.batch(rows if samples.exact else rows[: max(CHECKED_SAMPLES, samples.smallest)])
+        )
         if samples.exact or (samples.largest or 4) < 4:
             return graph_bytes(len(rows)) // len(rows)
-        return (graph_bytes(4) - graph_bytes(2)) // 2
+        few = max(samples.smallest, 2)
+        return (graph_bytes(few + 2) - graph_bytes(few)) // 2
 
     def _hessian(self, samples: Samples, product_dtype: torch.dtype | None) -> Hessian:
         if self._bytes_per_row is None:
@@ -224,7 +234,7 @@ class HessianSampler:
         weight_bytes = sum(parameter.nbytes for parameter in parameters)
         # Each chunk goes over all the weights several times, which small chunks would not repay.
         budget = max(CHUNK_BYTES["cpu" if parameters[0].is_cpu else "accelerator"], 4 * weight_bytes)
-        size = max(budget // self._bytes_per_row, MIN_CHUNK)
+        size = max(budget // self._bytes_per_row, MIN_CHUNK, samples.smallest)
         if samples.largest:
             # Finding the chunks' weights takes two of them in one batch.
             size = min(size, samples.largest // 2 if samples.weights is None else samples.largest)

@@ -84,7 +84,8 @@ class ObjectiveSampler(HessianSampler):
         return widened(flatten(gradients))
 
     def _next_indices(self, count: int) -> Tensor:
-        return self._next_rows(-(-count // self.objective.row_size), self.objective.population)
+        rows = max(-(-count // self.objective.row_size), self.objective.smallest)
+        return self._next_rows(rows, self.objective.population)
 
 
 class SamplerSettings(Protocol):
@@ -132,7 +133,9 @@ class CurrentSampler:
 
 
 def _used(objective: Objective, seed: int) -> set[int]:
-    samples = read_seeded(objective, seed, spread(objective.population, PROBE_SAMPLES))
+    samples = read_seeded(
+        objective, seed, spread(objective.population, max(PROBE_SAMPLES, objective.smallest))
+    )
     samples, used = objective.with_loss_rules(samples), set()
     size = samples.largest or samples.count
     for rows in torch.arange(samples.count).split(size):

@@ -37,10 +37,12 @@ class Basis:
 
 
 def eigenbasis(factor: Factor) -> Basis:
+    """Like every decomposition here, it is computed in float64 on the CPU, whatever the device."""
     if isinstance(factor, Tensor):
-        values, vectors = torch.linalg.eigh(factor)
+        values, vectors = (cast_like(each, factor) for each in torch.linalg.eigh(in_double(factor)))
         return Basis(vectors, vectors, values.clamp(min=0))
-    vectors, lengths, _ = torch.linalg.svd(factor["roots"], full_matrices=False)
+    parts = torch.linalg.svd(in_double(factor["roots"]), full_matrices=False)
+    vectors, lengths = (cast_like(each, factor["roots"]).contiguous() for each in parts[:2])
     return Basis(vectors, vectors, lengths.square() + factor["rest"][:, None], factor["rest"])
 
 
@@ -56,7 +58,9 @@ def joint_basis(first: Factor, second: Factor | None, damping: float) -> Basis:
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return _joint_whole(lowrank.whole(first), lowrank.whole(second), damping)
     # Outside the span of their roots, both are multiples of the identity.
-    span = torch.linalg.qr(torch.cat([first["roots"], second["roots"]], dim=2)).Q
+    span = cast_like(
+        torch.linalg.qr(in_double(torch.cat([first["roots"], second["roots"]], dim=2))).Q, first["roots"]
+    )
     inner = _joint_whole(lowrank.seen_through(first, span), lowrank.seen_through(second, span), damping)
     rest = (second["rest"] + damping) / (first["rest"] + damping)
     return Basis(span @ inner.vectors, span @ inner.duals, inner.values, rest)

@@ -16,12 +16,14 @@ from avalanche_subspace._state import STATE_VERSION, Saved, check_version
 from avalanche_subspace._weights import Patterns, Weights, as_patterns, is_chosen
 from avalanche_subspace.batches.loaders import Data, Forward, as_objective
 from avalanche_subspace.batches.objective import Objective
+from avalanche_subspace.batches.probing import Roles, roles_in
 from avalanche_subspace.curvature.kronecker import factors, lowrank, measuring
 from avalanche_subspace.curvature.kronecker.bases import Basis, eigenbasis
 from avalanche_subspace.curvature.kronecker.factors import Factors
 from avalanche_subspace.curvature.kronecker.layers import Layer, as_layer
 from avalanche_subspace.curvature.kronecker.layers.lora import merged
 from avalanche_subspace.curvature.kronecker.lowrank import RANK, Factor
+from avalanche_subspace.curvature.kronecker.moments import Moments
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class LayerCurvature:
     outputs: Factor
     inputs: Factor
     tasks: float
+    mean: Tensor | None = None
 
     def only(self, wanted: Callable[[Tensor], bool]) -> "LayerCurvature":
         layer, columns = self.layer.only(wanted)
@@ -61,7 +64,8 @@ class Curvature:
     part. Every other parameter gets one number for each weight: normalisation, embeddings, and any weight
     that is tied or also used outside its layer. LoRA counts as a change of the weight that it adapts.
     Several tasks are kept as one Kronecker product with the trace of their sum, which is exact if they
-    agree on G or on A.
+    agree on G or on A. Passes run in the weights' precision without TF32, sums are in float32 at least, and
+    decompositions are in float64 on every device.
 
     Args:
         model: the model to measure. It may be compiled or wrapped in ``DistributedDataParallel``.
@@ -71,7 +75,7 @@ class Curvature:
             that while a Nyström sketch gathers it. A convolution with over 512 inputs uses at most 2,048
             patches of a batch. None keeps every factor whole, in about 12 · n² bytes, and gives layers
             with a side above 5,000 a diagonal.
-        samples: the number of a task's samples that its curvature rests on.
+        samples: the number of a task's samples that its curvature rests on, at most ten million.
         parameters: names or patterns, such as ``"features.*"``, of the parameters to cover. A module's name
             stands for all that it holds. By default, all that train, except Avalanche's task heads.
         forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
@@ -108,8 +112,7 @@ class Curvature:
         self.tasks = 0
         self.balanced = factors.empty()
         self.scaled = factors.empty() if scaled else None
-        # The parameters that no task was measured on, because they were frozen.
-        self.unmeasured: set[str] = set()
+        self.roles = Roles(idle=[], heads=[], statistics=[])
 
     def add(self, batches: "Data | Curvature", *, forward: Forward | None = None) -> None:
         """Measure one more task, at the model's weights as they are.
@@ -124,7 +127,10 @@ class Curvature:
             return
         self.check_room("Curvature")
         with private_randomness(seed := derived_seed("Curvature", self.tasks)):
-            self.measure(as_objective(batches, self.weights, self.samples, forward or self.forward), seed)
+            objective = as_objective(batches, self.weights, self.samples, forward or self.forward)
+            roles = roles_in(self.weights, objective, seed)
+            self.measure(objective, seed)
+        self.roles = roles
 
     @torch.no_grad()
     def change(self, other_model: nn.Module) -> dict[str, float]:
@@ -169,7 +175,7 @@ class Curvature:
             "tasks": self.tasks,
             "balanced": self.balanced,
             "scaled": self.scaled,
-            "unmeasured": sorted(self.unmeasured),
+            "roles": self.roles,
         }
 
     def load_state_dict(self, state: Saved) -> None:
@@ -179,7 +185,7 @@ class Curvature:
         check_version(self, state["version"])
         check_fits(self.weights, state["balanced"])
         self.tasks, self.balanced, self.scaled = state["tasks"], state["balanced"], state["scaled"]
-        self.unmeasured = set(state["unmeasured"])
+        self.roles = state["roles"]
 
     # What the methods use.
 
@@ -195,30 +201,26 @@ class Curvature:
     def measure(self, objective: Objective, seed: int, *, merge_adapters: bool = True) -> None:
         self.add_moments(self.moments(objective, seed, merge_adapters=merge_adapters))
 
-    def moments(self, objective: Objective, seed: int, *, merge_adapters: bool) -> measuring.Moments:
+    def moments(self, objective: Objective, seed: int, *, merge_adapters: bool) -> Moments:
         request = measuring.Request(
             self.samples,
             self.parameters and tuple(self.parameters),
             self.rank,
-            with_bias=frozenset(name for name, kept in self.balanced["layers"].items() if kept["bias"]),
+            earlier=measuring.columns_of(self.balanced["layers"]),
             merge_adapters=merge_adapters,
-            centred=self.scaled is not None,
+            kinds=("plain",) if self.scaled is None else ("centred", "plain"),
         )
         return measuring.measure(objective, self.weights, request, seed)
 
-    def add_moments(self, moments: measuring.Moments) -> None:
-        task = Curvature(self.weights, scaled=False)
-        task.tasks, task.balanced = 1, factors.balanced(moments, self.weights)
-        if self.scaled is not None:
-            task.scaled = factors.true_to_scale(moments, self.weights)
-        task.unmeasured = {name for name, p in self.weights.parameters().items() if not p.requires_grad}
-        self._add(task.balanced, task.scaled, task)
+    def add_moments(self, moments: Moments) -> None:
+        scaled = self.scaled and factors.true_to_scale(moments, self.weights)
+        self._add(factors.balanced(moments, self.weights), scaled, 1)
 
     def layers(self, *, scaled: bool = False) -> Iterator[tuple[str, LayerCurvature]]:
         """Those that the model has now, on their devices. One that has grown is larger than its factors."""
         modules = self.weights.modules()
         for name, kept in self._factors(scaled)["layers"].items():
-            if layer := as_layer(modules.get(name), kept["bias"]):
+            if layer := as_layer(modules.get(name), kept["bias"], kept["unit"]):
                 device = layer.module.weight.device
                 outputs, inputs = (
                     lowrank.moved(kept["outputs"], device),
@@ -226,12 +228,14 @@ class Curvature:
                 )
                 yield (
                     name,
-                    LayerCurvature(layer, lowrank.divided(outputs, kept["count"]), inputs, kept["count"]),
+                    LayerCurvature(
+                        layer, lowrank.divided(outputs, kept["count"]), inputs, kept["count"], kept["mean"]
+                    ),
                 )
 
     def diagonals(self, *, scaled: bool = False) -> Iterator[tuple[str, DiagonalCurvature]]:
         groups = self.weights.groups()
-        for name, values in self._factors(scaled)["diagonal"].items():
+        for name, values in self.weights.with_copies(self._factors(scaled)["diagonal"]).items():
             if name in groups:
                 parameters, shape = groups[name]
                 yield name, DiagonalCurvature(parameters, shape, values.to(parameters[0].device))
@@ -255,15 +259,13 @@ class Curvature:
                 lambda name: is_chosen(name, self.parameters),
             )
 
-        self._add(chosen(other.balanced), other.scaled and chosen(other.scaled), other)
+        self._add(chosen(other.balanced), other.scaled and chosen(other.scaled), other.tasks)
+        self.roles = other.roles
 
-    def _add(self, balanced: Factors, scaled: Factors | None, source: "Curvature") -> None:
+    def _add(self, balanced: Factors, scaled: Factors | None, tasks: int) -> None:
         balanced = factors.total(self.balanced, balanced)
         scaled = self.scaled and scaled and factors.total(self.scaled, scaled)
-        measured = {f"{name}.weight".lstrip(".") for name in balanced["layers"]} | balanced["diagonal"].keys()
-        measured |= {f"{name}.bias".lstrip(".") for name, kept in balanced["layers"].items() if kept["bias"]}
-        self.balanced, self.scaled, self.unmeasured = balanced, scaled, source.unmeasured - measured
-        self.tasks += source.tasks
+        self.balanced, self.scaled, self.tasks = balanced, scaled, self.tasks + tasks
 
 
 def check_fits(weights: Weights, kept: Mapping[str, object]) -> None:

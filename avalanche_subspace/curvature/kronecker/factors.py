@@ -8,23 +8,27 @@ from typing import TypedDict
 
 from torch import Tensor
 
+from avalanche_subspace._flat import grown
 from avalanche_subspace._weights import Weights
 from avalanche_subspace.curvature.kronecker import lowrank
 from avalanche_subspace.curvature.kronecker.lowrank import Factor
-from avalanche_subspace.curvature.kronecker.measuring import Moments
+from avalanche_subspace.curvature.kronecker.moments import Moments
 
 
 class LayerFactors(TypedDict):
     """The curvature (``outputs`` / ``count``) ⊗ ``inputs``.
 
     Each task adds w to the count, and w times a factor of mean eigenvalue 1 to each side. That is the
-    tasks' exact sum if they agree on one side, and has its trace in any case.
+    tasks' exact sum if they agree on one side, and has its trace in any case. ``mean`` is that of the
+    layer's inputs, if it is known.
     """
 
     bias: bool
+    unit: float
     count: float
     outputs: Factor
     inputs: Factor
+    mean: Tensor | None
 
 
 class Factors(TypedDict):
@@ -38,16 +42,19 @@ def empty() -> Factors:
 
 def balanced(moments: Moments, weights: Weights) -> Factors:
     """Each layer and each diagonal has a mean eigenvalue of 1."""
+    assert moments.plain is not None
     layers: dict[str, LayerFactors] = {
         name: {
             "bias": layer.bias,
+            "unit": layer.unit,
             "count": 1,
-            "outputs": lowrank.normalised(moments.outputs[name]),
+            "outputs": lowrank.normalised(moments.plain.outputs[name]),
             "inputs": lowrank.normalised(moments.inputs[name]),
+            "mean": moments.means[name],
         }
         for name, layer in moments.layers.items()
     }
-    diagonals = _by_group(moments.diagonal, weights).items()
+    diagonals = _by_group(moments.plain.diagonal, weights).items()
     return {"layers": layers, "diagonal": {n: d / d.mean() if d.mean() > 0 else d for n, d in diagonals}}
 
 
@@ -58,10 +65,17 @@ def true_to_scale(moments: Moments, weights: Weights) -> Factors:
     for name, layer in moments.layers.items():
         outputs, inputs = lowrank.normalised(centred.outputs[name]), lowrank.normalised(moments.inputs[name])
         size = (lowrank.traces(outputs) @ lowrank.traces(inputs)).item()
-        share = max(centred.traces[name].item() / centred.rows / (size or 1), 1e-30)
+        share = max(centred.traces[name] / centred.rows / (size or 1), 1e-30)
         outputs, inputs = (lowrank.divided(side, 1 / share) for side in (outputs, inputs))
-        layers[name] = LayerFactors(bias=layer.bias, count=share, outputs=outputs, inputs=inputs)
-    diagonal = {name: centred.diagonal[name] / centred.rows for name in moments.diagonal}
+        layers[name] = LayerFactors(
+            bias=layer.bias,
+            unit=layer.unit,
+            mean=moments.means[name],
+            count=share,
+            outputs=outputs,
+            inputs=inputs,
+        )
+    diagonal = {name: centred.diagonal[name] / centred.rows for name in centred.diagonal}
     return {"layers": layers, "diagonal": _by_group(diagonal, weights)}
 
 
@@ -70,12 +84,18 @@ def total(earlier: Factors, later: Factors) -> Factors:
     layers, diagonal = earlier["layers"] | later["layers"], earlier["diagonal"] | later["diagonal"]
     for name in earlier["layers"].keys() & later["layers"].keys():
         terms = earlier["layers"][name], later["layers"][name]
-        bias = any(term["bias"] for term in terms)
+        bias, unit = any(term["bias"] for term in terms), terms[0]["unit"]
+        inputs = (
+            with_bias(in_unit(term["inputs"], term["bias"], term["unit"], unit), term["bias"], bias)
+            for term in terms
+        )
         layers[name] = {
             "bias": bias,
+            "unit": unit,
+            "mean": _mean_of(*terms),
             "count": sum(term["count"] for term in terms),
             "outputs": lowrank.total([term["outputs"] for term in terms]),
-            "inputs": lowrank.total([with_bias(term["inputs"], term["bias"], bias) for term in terms]),
+            "inputs": lowrank.total(list(inputs)),
         }
     for name in earlier["diagonal"].keys() & later["diagonal"].keys():
         summed = lowrank.total([earlier["diagonal"][name], later["diagonal"][name]])
@@ -84,11 +104,25 @@ def total(earlier: Factors, later: Factors) -> Factors:
     return {"layers": layers, "diagonal": diagonal}
 
 
+def _mean_of(earlier: LayerFactors, later: LayerFactors) -> Tensor | None:
+    if (first := earlier["mean"]) is None or (second := later["mean"]) is None:
+        return None
+    return (
+        grown(first, second.shape)
+        .to(second)
+        .lerp(second, later["count"] / (earlier["count"] + later["count"]))
+    )
+
+
 def only(factors: Factors, layer: Callable[[str], bool], diagonal: Callable[[str], bool]) -> Factors:
     return {
         "layers": {name: each for name, each in factors["layers"].items() if layer(name)},
         "diagonal": {name: each for name, each in factors["diagonal"].items() if diagonal(name)},
     }
+
+
+def in_unit(inputs: Factor, has_bias: bool, unit: float, wanted: float) -> Factor:
+    return lowrank.with_leading_scaled(inputs, wanted / unit) if has_bias and wanted != unit else inputs
 
 
 def with_bias(inputs: Factor, has_bias: bool, needs_bias: bool) -> Factor:

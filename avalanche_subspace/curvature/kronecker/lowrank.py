@@ -68,6 +68,17 @@ def with_leading_zero(factor: Factor) -> Factor:
     return factor | {"roots": F.pad(factor["roots"], (0, 0, 1, 0))}
 
 
+def with_leading_scaled(factor: Factor, ratio: float) -> Factor:
+    """As if the first input were multiplied by ``ratio``."""
+    scales = torch.ones_like(roots_or_whole(factor)[0, :, :1])
+    scales[0] = ratio
+    return (
+        factor * scales * scales.T
+        if isinstance(factor, Tensor)
+        else factor | {"roots": factor["roots"] * scales}
+    )
+
+
 def whole(factor: Factor) -> Tensor:
     if isinstance(factor, Tensor):
         return factor
@@ -103,16 +114,16 @@ def total(terms: Sequence[Factor]) -> Factor:
         return sum((grown(whole(term), last.shape).to(last) for term in earlier), last)
     like = last["roots"]
     groups, side, rank = like.shape
-    compact = [_as_compact(moved(term, like.device), rank) for term in terms]
+    compact = [as_compact(moved(term, like.device), rank) for term in terms]
     roots = torch.cat([grown(c["roots"], (groups, side, c["roots"].shape[2])).to(like) for c in compact], 2)
     floor = sum(each["rest"] * side_of(each) / side for each in compact)
     return _truncated(roots, floor, torch.stack([traces(each) for each in compact]).sum(dim=0), rank)
 
 
-def _as_compact(factor: Factor, rank: int) -> dict[str, Tensor]:
+def as_compact(factor: Factor, rank: int) -> dict[str, Tensor]:
     if not isinstance(factor, Tensor):
         return factor
-    values, vectors = torch.linalg.eigh(factor)
+    values, vectors = (cast_like(each, factor) for each in torch.linalg.eigh(in_double(factor)))
     roots = vectors[:, :, -rank:] * values[:, None, -rank:].clamp(min=0).sqrt()
     return _truncated(roots, 0, traces(factor), rank)
 
@@ -141,26 +152,47 @@ class SecondMoment:
         # Those of two objects with the same tests can be added.
         self.sums: dict[str, Tensor] = {}
 
-    def add(self, rows: Tensor) -> None:
-        if self.rank is None:
-            terms = {"product": rows.mT @ rows}
-        else:
-            if self.tests is None:
-                self.tests = _leaning_towards(rows, self.rank + self.rank // 4)
-            trace = torch.linalg.vector_norm(rows, dim=2).square().sum(dim=1)
-            terms = {"product": rows.mT @ (rows @ self.tests), "trace": trace}
-        self.sums = {key: term + self.sums.get(key, 0) for key, term in terms.items()}
+    def add(self, rows: Tensor, weight: float = 1.0) -> None:
+        if self.rank is not None and self.tests is None:
+            self.tests = _leaning_towards(rows, self.rank + self.rank // 4)
+        product = rows.mT @ (rows if self.tests is None else rows @ self.tests.to(rows.device))
+        squares = (
+            traces(product)
+            if self.tests is None
+            else torch.linalg.vector_norm(rows, dim=2).square().sum(dim=1)
+        )
+        terms = {
+            "product": product,
+            "trace": squares,
+            "sum": rows.sum(dim=1),
+            "count": rows.new_full((), rows.shape[1]),
+        }
+        for key, term in terms.items():
+            self.sums[key] = self.sums[key].add_(term, alpha=weight) if key in self.sums else weight * term
 
-    def factor(self) -> Factor:
-        product = self.sums["product"]
-        if self.rank is None or self.tests is None:
+    def typical_size(self) -> float:
+        """The root mean square of the rows' elements, or 1 if that is 0."""
+        squares = self.sums["trace"].mean() / self.sums["count"].clamp(min=1) / self.sums["sum"].shape[1]
+        return squares.item() ** 0.5 or 1.0
+
+    def factor(self, constant: float | None = None) -> Factor:
+        """As if every row began with this ``constant``, if there is one."""
+        product, trace = self.sums["product"], self.sums["trace"]
+        tests = None if self.tests is None else self.tests.to(product.device)
+        if constant is not None:
+            column, corner = constant * self.sums["sum"], constant**2 * self.sums["count"]
+            product, trace = F.pad(product, (1, 0, 1, 0)), trace + corner
+            product[:, 0, 0], product[:, 1:, 0] = corner, column
+            product[:, :1, 1:] = column[:, None] if tests is None else column[:, None] @ tests
+            if tests is not None:
+                tests = F.pad(tests, (1, 0, 1, 0))
+                tests[:, 0, 0] = 1
+        if self.rank is None or tests is None:
             return product
-        values, vectors = torch.linalg.eigh(in_double(self.tests.mT @ product))
+        values, vectors = torch.linalg.eigh(in_double(tests.mT @ product))
         is_real = values > 10 * torch.finfo(product.dtype).eps * values[:, -1:].abs()
         scales = torch.where(is_real, values, torch.inf).rsqrt()
-        return _truncated(
-            product @ cast_like(vectors * scales[:, None], product), 0, self.sums["trace"], self.rank
-        )
+        return _truncated(product @ cast_like(vectors * scales[:, None], product), 0, trace, self.rank)
 
 
 def _leaning_towards(rows: Tensor, count: int) -> Tensor:

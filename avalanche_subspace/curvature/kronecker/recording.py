@@ -1,9 +1,9 @@
-"""What goes into and comes out of each layer in a forward pass, and which positions count."""
+"""What goes into each layer and what comes back to it, without holding either longer than training does."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,31 +12,72 @@ from torch import Tensor, nn
 from avalanche_subspace._graphs import nodes_behind
 from avalanche_subspace.curvature.kronecker.layers import Layer
 
+# It gets the layer's name, a token for this call of it, its input, and the gradient by its output.
+Listener = Callable[[str, object, Tensor, Tensor], None]
 
-class Call(NamedTuple):
-    name: str
-    layer: Layer
-    input: Tensor
-    output: Tensor
+
+class Taps:
+    """The layers that a forward pass has called, in ``called``."""
+
+    def __init__(self) -> None:
+        self.called: list[str] = []
+        self.anchor = torch.zeros((), requires_grad=True)
+        self.listener: Listener | None = None
+
+    def carry_back(
+        self,
+        outputs: Sequence[Tensor],
+        directions: Sequence[Tensor],
+        listener: Listener,
+        others: Sequence[Tensor] = (),
+    ) -> Sequence[Tensor | None]:
+        """The ``listener`` hears of each call on the way. Returns the gradients by the ``others``."""
+        self.listener = listener
+        try:
+            return torch.autograd.grad(
+                outputs, [self.anchor, *others], directions, retain_graph=True, allow_unused=True
+            )[1:]
+        finally:
+            self.listener = None
+
+
+class _Tap(torch.autograd.Function):
+    """It saves the input as any operation does, so activation checkpointing computes it again."""
+
+    @staticmethod
+    def forward(context: Any, y: Tensor, x: Tensor, anchor: Tensor, taps: Taps, name: str) -> Tensor:
+        context.save_for_backward(x)
+        context.set_materialize_grads(False)
+        context.taps, context.layer, context.token = taps, name, object()
+        return y.clone()  # The next operation may work in place.
+
+    @staticmethod
+    def backward(context: Any, by_y: Tensor | None) -> tuple[Tensor | None, ...]:
+        if by_y is not None and context.taps.listener:
+            context.taps.listener(context.layer, context.token, *context.saved_tensors, by_y)
+        return by_y, None, None, None, None
 
 
 @contextmanager
-def recorded_calls(layers: Mapping[str, Layer]) -> Iterator[list[Call]]:
-    """The list fills as the layers are called.
+def tapped(layers: Mapping[str, Layer]) -> Iterator[Taps]:
+    """During a call the layer has stand-ins for its parameters.
 
-    During a call the layer has stand-ins for its parameters, so the real ones appear in the graph
-    only if something else uses them.
+    So the real ones appear in the graph only if something else uses them.
     """
-    calls: list[Call] = []
+    taps = Taps()
 
     def stand_in(own: dict[str, Tensor], module: Any, _: Any) -> None:
-        module._parameters.update({key: tensor.detach().requires_grad_() for key, tensor in own.items()})
+        module._parameters.update({key: tensor.detach() for key, tensor in own.items()})
 
-    def record(name: str, own: Any, module: nn.Module, arguments: Any, keywords: Any, y: Tensor) -> Tensor:
+    def record(
+        name: str, own: Any, module: nn.Module, arguments: Any, keywords: Any, y: Tensor | None
+    ) -> Any:
         module._parameters.update(own)
+        if y is None:  # Activation checkpointing ends its second pass with an exception.
+            return None
+        taps.called.append(name)
         x = arguments[0] if arguments else next(iter(keywords.values()))
-        calls.append(Call(name, layers[name], x.detach(), y))
-        return y.clone()  # The next operation may work in place.
+        return _Tap.apply(y, x.detach(), taps.anchor, taps, name)
 
     with ExitStack() as stack:
         for name, layer in layers.items():
@@ -45,31 +86,22 @@ def recorded_calls(layers: Mapping[str, Layer]) -> Iterator[list[Call]]:
             stack.callback(module._parameters.update, own)
             stack.enter_context(module.register_forward_pre_hook(partial(stand_in, own)))
             after = partial(record, name, own)
-            stack.enter_context(module.register_forward_hook(after, with_kwargs=True, prepend=True))
-        yield calls
+            stack.enter_context(
+                module.register_forward_hook(after, with_kwargs=True, prepend=True, always_call=True)
+            )
+        yield taps
 
 
-def counted_rows(probe: Tensor, gradients: Sequence[tuple[Call, Tensor]]) -> list[Tensor]:
-    """For each call and the rows of its output's gradient, a mask that is False where a position is padding.
-
-    A position behind a closed ReLU or a lost max pooling has no gradient either, but it would count
-    after a small change of the weights. So those gates are opened for a second look.
-    """
-    masks = [_is_nonzero(rows) for _, rows in gradients]
-    doubtful = [(call, mask) for (call, _), mask in zip(gradients, masks, strict=True) if not mask.all()]
-    if doubtful and _open_gates(probe):
-        opened = torch.autograd.grad(probe, [call.output for call, _ in doubtful], materialize_grads=True)
-        for (call, mask), gradient in zip(doubtful, opened, strict=True):
-            mask |= _is_nonzero(call.layer.output_rows(gradient))
-    return masks
-
-
-def _is_nonzero(rows: Tensor) -> Tensor:
+def is_nonzero(rows: Tensor) -> Tensor:
     return (rows.amax(dim=(0, 2)) != 0) | (rows.amin(dim=(0, 2)) != 0)
 
 
-def _open_gates(probe: Tensor) -> bool:
-    """Returns whether there were any."""
+def gates_behind(outputs: Sequence[Tensor]) -> list[Callable[[], Any]]:
+    """For each ReLU and max pooling, a function after which it lets every gradient through.
+
+    A position behind a closed one has no gradient, as padding has none. But it would count after a small
+    change of the weights.
+    """
 
     def open_relu(_: Any, by_outputs: Any) -> Any:
         return by_outputs
@@ -81,12 +113,9 @@ def _open_gates(probe: Tensor) -> bool:
         return (by_x + F.interpolate(by_y, by_x.shape[2:]),)
 
     openers = {"ReluBackward": open_relu, "MaxPool": open_pooling}
-    gates = [
-        (n, hook)
-        for n in nodes_behind([probe])
+    return [
+        partial(node.register_hook, hook)
+        for node in nodes_behind(outputs)
         for kind, hook in openers.items()
-        if n.name().startswith(kind)
+        if node.name().startswith(kind)
     ]
-    for node, hook in gates:
-        node.register_hook(hook)
-    return bool(gates)

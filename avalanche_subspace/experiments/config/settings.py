@@ -111,10 +111,11 @@ def _filled(spec: Spec, kind: str, supplied: Collection[str] = ()) -> Spec:
     if inspect.isclass(target) and issubclass(target, PlainState):
         with suppress(ValueError, TypeError):  # Building the strategy names these.
             plugin = build(spec, kind)  # It settles what was left at None.
-            defaults |= {
-                name: getattr(plugin, name, None) for name, value in defaults.items() if value is None
+            left_open = [name for name, value in defaults.items() if value is None]
+            defaults |= {name: getattr(plugin, name, None) for name in left_open}
+            given = {
+                name: value for name, value in spec.items() if value is not None or name not in left_open
             }
-            given = {name: value for name, value in spec.items() if value is not None or name not in defaults}
     plain = {name: list(v) if isinstance(v, tuple) else v for name, v in defaults.items() if _is_plain(v)}
     return {"type": spec["type"]} | plain | given
 

@@ -1,13 +1,24 @@
 """Whether a sweep may join the runs that an output folder already holds."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from avalanche_subspace import _migration
+from avalanche_subspace._state import PlainState, without_unused
+from avalanche_subspace.experiments.config.components import find
 from avalanche_subspace.experiments.config.keypaths import differences, get_value, set_value
 from avalanche_subspace.experiments.config.plan import Run, point_folder
-from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS, MACHINE_KEYS, Settings, load_config
+from avalanche_subspace.experiments.config.schema import (
+    IDLE_ARGUMENTS,
+    MACHINE_KEYS,
+    Settings,
+    Spec,
+    load_config,
+)
 from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
@@ -41,6 +52,51 @@ def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequ
             )
 
 
+def with_recorded_defaults(output: OutputFolder, runs: list[Run]) -> list[Run]:
+    """A method that began under a default which has changed since goes on with it, in new seeds too."""
+    began: dict[str, list[Spec]] = {}
+    for folder in filter(RunFolder.has_started, output.runs()):
+        if (method := output.place_of(folder).parts[0]) not in began:
+            began[method] = next(iter(load_config(folder.config).methods.values())).plugins
+    result = []
+    for run in runs:
+        plugins = [dict(spec) for spec in run.settings.plugins]
+        for spec, recorded in zip(plugins, began.get(run.method, ()), strict=False):
+            for key, value in _earlier_defaults(
+                recorded if recorded["type"] == spec.get("type") else {}
+            ).items():
+                if recorded.get(key, value) == value:
+                    spec.setdefault(key, value)
+        result.append(replace(run, settings=run.settings.but(plugins=plugins)))
+    return result
+
+
+def _earlier_defaults(spec: Spec) -> Spec:
+    return _migration.EARLIER_DEFAULTS.get(str(spec.get("type")).removeprefix("avalanche_subspace."), {})
+
+
+def _completed(old: Settings, new: Settings, method: str) -> Settings:
+    """With its defaults. What a recorded run names is not imported unless the user's config names it too."""
+    if not _named(old.model_dump()) <= _named(new.model_dump()):
+        return old
+    plugins = []
+    for spec in old.plugins:
+        kind, arguments = find(spec["type"], "plugin"), _earlier_defaults(spec) | spec
+        del arguments["type"]
+        if isinstance(kind, type) and issubclass(kind, PlainState):
+            with suppress(ValueError, TypeError):
+                arguments = without_unused(kind, arguments)
+        plugins.append({"type": spec["type"]} | arguments)
+    return with_defaults(checked_settings(old.but(plugins=plugins), method))
+
+
+def _named(value: Any) -> set[str]:
+    """The import paths in some settings."""
+    if isinstance(value, dict | list):
+        return set().union(*map(_named, value.values() if isinstance(value, dict) else value))
+    return {value} if isinstance(value, str) and re.fullmatch(r"[^\W\d]\w*([.:]\w+)+", value) else set()
+
+
 def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool) -> Iterator[str]:
     config = load_config(folder.config)
     [method] = config.methods
@@ -50,7 +106,7 @@ def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool
     # What an earlier method names may be gone by now.
     old = new | {key: old[key] for key in keys}
     with suppress(UsageError):
-        old = with_defaults(checked_settings(Settings(**old), method)).model_dump()
+        old = _completed(Settings(**old), run.in_force, method).model_dump()
     for key in () if is_planned else run.point:
         for alias in (
             key,

@@ -47,6 +47,8 @@ def launch(run: Run, options: Options, slot: int = 0) -> Failure | None:
         local_addr="127.0.0.1",
         max_restarts=0,
     )
+    if _is_slurm_job():
+        config.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"
     if sys.platform == "linux":  # Else gloo listens on the machine's outer address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
@@ -77,9 +79,15 @@ def run_together(planning: AbstractContextManager[tuple[list[Run], Options, Any]
     return team.rank == 0
 
 
+def _is_slurm_job() -> bool:
+    """Slurm sends each process SIGTERM before a pre-emption, and submitit must live to queue the job."""
+    return "SUBMITIT_EXECUTOR" in os.environ
+
+
 def _launched(run: Run, options: Options, slot: int) -> None:
     end_with_parent()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, *([signal.SIGTERM, signal.SIGUSR2] if _is_slurm_job() else [])):
+        signal.signal(number, signal.SIG_IGN)
     with joined_processes() as team:
         take_part(team, run, options, slot)
 

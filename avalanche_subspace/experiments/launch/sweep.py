@@ -51,6 +51,7 @@ def _planned(request: Request, split: bool = False) -> Iterator[tuple[list[Run],
             "command under torchrun, from a batch script."
         )
     executor = slurm.make_executor(output, config.slurm, cluster) if cluster else None
+    runs = workers.call("launch.admission:with_recorded_defaults", output, runs) if output.runs() else runs
     runs = workers.call("launch.check:check_names", runs)
     workers.call("launch.admission:refuse_other_settings", output, runs)
     chosen = [run for run in runs if not methods or run.method in methods]

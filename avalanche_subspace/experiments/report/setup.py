@@ -91,4 +91,5 @@ def origin(variants: Sequence[Variant]) -> list[str]:
 
 def _hardware(facts: Hardware) -> str:
     several = " in each of {processes} processes" if facts["processes"] > 1 else ""
+    several += ", in {precision}" if "precision" in facts else ""
     return ("{processor}, device {device}, {threads} thread(s)" + several).format(**facts)

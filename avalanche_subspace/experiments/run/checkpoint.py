@@ -1,6 +1,7 @@
 """A run's checkpoint: plain data around a pickle of the strategy, with the data set left out."""
 
 import io
+import zipfile
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypedDict
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from avalanche_subspace import _migration
 from avalanche_subspace._state import Saved
 from avalanche_subspace.experiments import storage
-from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.errors import UsageError, describe
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.host.faults import random_state_for
 
@@ -179,8 +180,19 @@ def read(path: Path, device: torch.device, content: io.BytesIO | None = None) ->
     try:
         data = torch.load(content or path, map_location=places, weights_only=True)
         return _migration.checkpoint(storage.supported(data, path))
-    except (RuntimeError, EOFError, OSError, dill.UnpicklingError) as error:
+    except (RuntimeError, EOFError, OSError, MemoryError, dill.UnpicklingError) as error:
+        if _is_sound(content or path):
+            raise UsageError(f"{path} is whole, but cannot be loaded here: {describe(error)}") from error
         raise UsageError(f"{path} is damaged ({error}). Delete it to start this run again.") from error
+
+
+def _is_sound(file: Path | io.BytesIO) -> bool:
+    """A file that cannot be opened raises the system's own error."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError):
+        return False
 
 
 def unpickled(data: Stored, named: Named, device: torch.device) -> Any:

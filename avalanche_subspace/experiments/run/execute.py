@@ -58,6 +58,8 @@ def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> No
             while trainer.progress.experiences < len(streams.train):
                 trainer.advance()
             if team.rank == 0:
+                if precision := getattr(trainer.strategy, "precision", None):
+                    origin["hardware"]["precision"] = precision
                 final_model.save(folder, trainer.strategy.model, streams)
                 recording.write_results(folder, run, trainer.progress, streams, log, origin)
 

@@ -14,9 +14,9 @@ from avalanche_subspace.curvature.kronecker.layers.transposed import Transposed
 MAX_SIDE = 5000
 
 
-def as_layer(module: nn.Module | None, bias: bool) -> Layer | None:
+def as_layer(module: nn.Module | None, bias: bool, unit: float = 1.0) -> Layer | None:
     kinds = (Layer, Convolution, Transposed) if module is not None else ()
-    return next((kind(module, bias) for kind in kinds if kind.describes(module)), None)  # type: ignore[arg-type]
+    return next((kind(module, bias, unit=unit) for kind in kinds if kind.describes(module)), None)  # type: ignore[arg-type]
 
 
 def factorable_layers(

@@ -8,16 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import widened
+from avalanche_subspace._flat import row_blocks, widened
 
 
 @dataclass(frozen=True)
 class Layer:
-    """``nn.Linear``: one matrix for each group of channels, with the ``bias`` in column 0."""
+    """``nn.Linear``: one matrix for each group of channels, with the ``bias`` in column 0.
+
+    That column's input is the constant ``unit``, the size of the other inputs, so it holds bias / unit.
+    Nothing then depends on the units that the inputs come in.
+    """
 
     module: Any
     bias: bool
     weight: bool = True
+    unit: float = 1.0
 
     @staticmethod
     def describes(module: nn.Module) -> bool:
@@ -47,10 +52,12 @@ class Layer:
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         groups, outputs, _ = self.shape
         blocks = [self._upright(tensor).reshape(groups, outputs, -1) for tensor in tensors]
+        if self.bias:
+            blocks[0] = blocks[0] / self.unit
         return torch.cat(blocks, dim=2) if len(blocks) > 1 else blocks[0]
 
     def split(self, matrix: Tensor) -> list[Tensor]:
-        parts = [matrix[:, :, 0].flatten()] if self.bias else []
+        parts = [matrix[:, :, 0].flatten() * self.unit] if self.bias else []
         if self.weight:
             shape = self._upright(self.module.weight).shape
             parts.append(self._upright(matrix[:, :, self.bias :].reshape(shape)))
@@ -64,19 +71,25 @@ class Layer:
             x = x[torch.unravel_index(places, x.shape[: x.ndim - self.module.weight.ndim + 1])]
         groups, _, inputs = self.shape
         rows = x.reshape(-1, groups, inputs - self.bias)
-        return (F.pad(rows, (1, 0), value=1) if self.bias else rows).transpose(0, 1)
+        return (F.pad(rows, (1, 0), value=self.unit) if self.bias else rows).transpose(0, 1)
 
     def output_rows(self, y: Tensor) -> Tensor:
         """Groups × (samples and positions) × outputs."""
         return self._outputs_last(y).reshape(-1, *self.shape[:2]).transpose(0, 1)
 
-    def trace(self, x: Tensor, by_outputs: Tensor) -> Tensor:
-        """The sum of each sample's squared gradient. Kronecker factors miss how its positions add up."""
-        samples = len(x) if x.ndim >= self.module.weight.ndim else 1
-        a, g = (widened(rows).unflatten(1, (samples, -1)) for rows in (self.input_rows(x), by_outputs))
-        if a.shape[2] ** 2 < a.shape[3] * g.shape[3]:
-            return ((a @ a.mT) * (g @ g.mT)).sum()
-        return (g.mT @ a).square().sum()
+    def traces(self, x: Tensor, by_outputs: Tensor) -> Tensor:
+        """The sums of each sample's squared gradient, by the weight and by the bias.
+
+        Kronecker factors miss how a sample's positions add up.
+        """
+        x = x if x.ndim >= self.module.weight.ndim else x[None]
+        by_samples, total = widened(by_outputs).unflatten(1, (len(x), -1)), torch.zeros(())
+        for rows in row_blocks(x.shape):
+            g = by_samples[:, rows]
+            a = widened(replace(self, bias=False).input_rows(x[rows])).unflatten(1, (g.shape[1], -1))
+            by_positions = a.shape[2] * (a.shape[3] + g.shape[3]) < a.shape[3] * g.shape[3]
+            total = total + (((a @ a.mT) * (g @ g.mT)).sum() if by_positions else (g.mT @ a).square().sum())
+        return torch.stack([total, by_samples.sum(dim=2).square().sum()])
 
     def _inputs_last(self, x: Tensor) -> Tensor:
         return x[None] if x.ndim == 1 else x

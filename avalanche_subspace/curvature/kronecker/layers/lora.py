@@ -33,7 +33,11 @@ def adapters_of(weights: Weights, chosen: Mapping[str, Tensor]) -> dict[str, lis
     found: dict[str, list[LoRA]] = {}
     layer: Any
     for layer in weights.model.modules():
-        if isinstance(getattr(layer, "lora_A", None), nn.ModuleDict) and hasattr(layer, "base_layer"):
+        # One that adapts a bare parameter, such as a mixture's experts, counts as any other module.
+        is_lora = isinstance(getattr(layer, "lora_A", None), nn.ModuleDict) and not hasattr(
+            layer, "parameter_name"
+        )
+        if is_lora and hasattr(layer, "base_layer"):
             for key in layer.lora_A:
                 adapter = LoRA(layer.base_layer, layer.lora_A[key].weight, layer.lora_B[key].weight)
                 if ids & {id(adapter.down), id(adapter.up)}:
@@ -41,13 +45,38 @@ def adapters_of(weights: Weights, chosen: Mapping[str, Tensor]) -> dict[str, lis
     return found
 
 
-def merged_ends(start: Any, end: Any) -> tuple[nn.Module, nn.Module]:
-    """Two models without adapters, which compute what these do."""
-    if hasattr(end, "merge_and_unload") and start is end.get_base_model():
-        # get_peft_model() has put the adapters into the very model that it was given.
-        start = copy.deepcopy(end).unload()
-    return merged(start), merged(end)
+def is_adapted(model: Any) -> bool:
+    return hasattr(model, "merge_and_unload")
 
 
 def merged(model: Any) -> nn.Module:
-    return copy.deepcopy(model).merge_and_unload() if hasattr(model, "merge_and_unload") else model
+    """A model without adapters, which computes what this one does."""
+    return _independent_copy(model).merge_and_unload() if is_adapted(model) else model
+
+
+def before_adapting(model: Any) -> nn.Module:
+    """The model that was given to ``get_peft_model``, which has put the adapters into that very one."""
+    for config in model.peft_config.values():
+        start, bias = getattr(config, "init_lora_weights", True), getattr(config, "bias", "none")
+        if start not in (True, False, "gaussian", "eva", "orthogonal") or bias != "none":
+            raise ValueError(
+                f"start is the model inside end, whose own weights init_lora_weights={start!r} and "
+                f"bias={bias!r} have changed. Take start = copy.deepcopy(model) before adapting it."
+            )
+    twin: Any = _independent_copy(model)
+    for wrapper in twin.modules():
+        for trained in (
+            getattr(wrapper, "modules_to_save", {}).values() if hasattr(wrapper, "original_module") else ()
+        ):
+            trained.load_state_dict(wrapper.original_module.state_dict())
+    return twin.unload()
+
+
+def _independent_copy(model: Any) -> Any:
+    """Trainers replace ``forward`` by a closure, which would go on calling the original's layers."""
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if getattr(vars(module).get("forward"), "__closure__", None):
+            del module.forward
+            vars(module).pop("_original_forward", None)
+    return twin

@@ -1,0 +1,225 @@
+"""JᵀJ in factors, for the Jacobian J of a model's outputs.
+
+That is the Gauss–Newton matrix of the squared change in the outputs. Each pass is carried back from
+random signs, and each layer adds its share as the gradient goes by.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace._flat import widened
+from avalanche_subspace._graphs import leaves_behind
+from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._precision import full_precision
+from avalanche_subspace._progress import with_progress
+from avalanche_subspace.batches.objective import Passes
+from avalanche_subspace.batches.outputs import centred_like, counted_outputs
+from avalanche_subspace.curvature.kronecker import lowrank
+from avalanche_subspace.curvature.kronecker.layers import Layer
+from avalanche_subspace.curvature.kronecker.lowrank import Factor, SecondMoment
+from avalanche_subspace.curvature.kronecker.recording import Taps, gates_behind, is_nonzero, tapped
+from avalanche_subspace.parallel import Team
+
+# A layer's input is unfolded in pieces of at most this many numbers.
+_UNFOLDED = 1 << 22
+
+
+@dataclass
+class Gradients:
+    """Sums over samples, for one kind of signs. ``outputs`` is by layer, and ``diagonal`` by parameter.
+
+    Those for centred logits also have each layer's exact trace, and the number of outputs.
+    """
+
+    outputs: dict[str, Factor] = field(default_factory=dict)
+    diagonal: dict[str, Tensor] = field(default_factory=dict)
+    traces: dict[str, float] = field(default_factory=dict)
+    rows: float = 0
+
+
+@dataclass
+class Moments:
+    layers: dict[str, Layer]
+    inputs: dict[str, Factor] = field(default_factory=dict)
+    means: dict[str, Tensor] = field(default_factory=dict)
+    plain: Gradients | None = None
+    centred: Gradients | None = None
+
+    @property
+    def diagonal(self) -> dict[str, Tensor]:
+        either = self.plain or self.centred
+        assert either is not None
+        return either.diagonal
+
+
+def second_moments(
+    layers: Mapping[str, Layer],
+    parameters: Mapping[str, Tensor],
+    passes: Passes,
+    rank: int | None = None,
+    kinds: Sequence[str] = ("plain",),
+    units: Mapping[str, float] | None = None,
+) -> Moments:
+    """The sums over all processes. The model must stay in its mode until they are done.
+
+    A layer whose weight is also used outside it gets a diagonal, which counts every use.
+    """
+    device, team = next(iter(parameters.values())).device, passes.team
+    sums, own = _Sums(layers, rank, kinds), team.share_of(passes.each)
+    with full_precision(device):
+        for turn in with_progress(range(max(team.gathered(len(own)))), "Measuring curvature"):
+            with tapped(layers) as taps:
+                with torch.enable_grad():
+                    outputs = own[turn]() if turn < len(own) else []
+                reached = leaves_behind(outputs)
+                outside = {name for name, layer in layers.items() if reached & set(map(id, layer.parameters))}
+                if shared := set().union(*team.gathered(outside)):
+                    break
+                others = {name: p for name, p in parameters.items() if id(p) in reached}
+                signs = _signs(outputs, team, device)
+                # Only the signs come from the common stream, so no draw depends on the number of processes.
+                with private_randomness(derived_seed("sketch", turn * team.size + team.rank)):
+                    sums.add_in_turn(taps, outputs, signs, others, team)
+                outputs = signs = []
+        else:
+            return sums.moments(team, device, units or {})
+    del outputs, sums
+    rest = {name: layer for name, layer in layers.items() if name not in shared}
+    return second_moments(rest, parameters, passes, rank, kinds, units)
+
+
+def _signs(outputs: Sequence[Tensor], team: Team, device: torch.device) -> list[Tensor]:
+    """Every process draws everyone's, and so gets those that one process would draw for its pass."""
+    own = []
+    for process, layouts in enumerate(team.gathered([(y.shape, y.dtype) for y in outputs])):
+        drawn = [torch.randn(shape, dtype=dtype, device=device) for shape, dtype in layouts]
+        own += [each.sign_() for each in drawn if process == team.rank]
+    return [sign.to(y.device) for sign, y in zip(own, outputs, strict=True)]
+
+
+class _Sums:
+    def __init__(self, layers: Mapping[str, Layer], rank: int | None, kinds: Sequence[str]) -> None:
+        self._layers, self._rank, self._kinds = layers, rank, kinds
+        # By "inputs" or the kind of signs, and by layer.
+        self._sides: dict[tuple[str, str], SecondMoment] = {}
+        for name, layer in layers.items():
+            _, outputs, inputs = layer.shape
+            self._sides["inputs", name] = SecondMoment(lowrank.rank_for(inputs, outputs, rank))
+            self._sides |= {
+                (kind, name): SecondMoment(lowrank.rank_for(outputs, inputs, rank)) for kind in kinds
+            }
+        # By "traces" and layer, or by the kind of signs and parameter.
+        self._others: dict[tuple[str, str], Tensor] = {}
+        self._rows = 0
+        self._agreed: set[tuple[str, str]] = set()
+
+    def add_in_turn(
+        self,
+        taps: Taps,
+        outputs: Sequence[Tensor],
+        signs: list[Tensor],
+        others: Mapping[str, Tensor],
+        team: Team,
+    ) -> None:
+        """The first process to reach a layer chooses its test vectors, so that all sketches can be added."""
+        add = cache(partial(self._add, taps, outputs, signs, others))
+        for process, called in enumerate(team.gathered(set(taps.called)) if team.size > 1 else ()):
+            new = {
+                key: each
+                for key, each in self._sides.items()
+                if each.rank and key[1] in called and key not in self._agreed
+            }
+            if new:
+                if process == team.rank:
+                    add()
+                chosen = {key: each.tests.cpu() for key, each in new.items() if each.tests is not None}
+                for key, tests in team.copied(chosen, process).items():
+                    new[key].tests = tests
+                    self._agreed.add(key)
+        add()
+
+    def _add(
+        self, taps: Taps, outputs: Sequence[Tensor], signs: list[Tensor], others: Mapping[str, Tensor]
+    ) -> None:
+        if not outputs:
+            return
+        gates, doubtful = gates_behind(outputs), dict[object, Tensor]()
+
+        def first_look(kind: str, name: str, call: object, x: Tensor, by_y: Tensor) -> None:
+            rows = self._layers[name].output_rows(by_y)
+            self._sides[kind, name].add(widened(rows))
+            if kind == "centred":
+                self._accumulate(("traces", name), self._layers[name].traces(x, rows))
+            if kind == self._kinds[-1] and (not gates or is_nonzero(rows).all()):
+                self._add_inputs(name, x, is_nonzero(rows))
+            elif kind == self._kinds[-1]:
+                doubtful[call] = is_nonzero(rows)
+
+        def second_look(name: str, call: object, x: Tensor, by_y: Tensor) -> None:
+            if call in doubtful:
+                self._add_inputs(name, x, doubtful[call] | is_nonzero(self._layers[name].output_rows(by_y)))
+
+        for kind in self._kinds:
+            directions = signs
+            if kind == "centred":
+                directions = [centred_like(sign, y.detach()) for sign, y in zip(signs, outputs, strict=True)]
+                self._rows += max(map(counted_outputs, outputs))
+            gradients = taps.carry_back(outputs, directions, partial(first_look, kind), list(others.values()))
+            # The signs are independent, so the products between samples vanish on average.
+            for name, gradient in zip(others, gradients, strict=True):
+                if gradient is not None:
+                    self._accumulate((kind, name), widened(gradient.to_dense()).square())
+            del gradients
+        if doubtful:
+            for open_gate in gates:
+                open_gate()
+            taps.carry_back(outputs, signs, second_look)
+
+    def _accumulate(self, key: tuple[str, str], term: Tensor) -> None:
+        self._others[key] = self._others[key].add_(term) if key in self._others else term
+
+    def _add_inputs(self, name: str, x: Tensor, counted: Tensor) -> None:
+        """Those that are not padding. Past the layer's limit, a random draw stands for all."""
+        layer, places = replace(self._layers[name], bias=False), counted.nonzero()[:, 0]
+        limit, weight = (self._rank and layer.most_rows) or len(places), 1.0
+        if len(places) > limit:
+            places, weight = places[torch.randperm(len(places))[:limit]].sort().values, len(places) / limit
+        groups, _, side = layer.shape
+        if len(places) == len(counted) and len(places) * groups * side <= 4 * _UNFOLDED:
+            self._sides["inputs", name].add(widened(layer.input_rows(x)))
+            return
+        for some in places.split(max(_UNFOLDED // (groups * side), 2048)):
+            self._sides["inputs", name].add(widened(layer.input_rows(x, some)), weight)
+
+    def moments(self, team: Team, device: torch.device, units: Mapping[str, float]) -> Moments:
+        """A process may never have reached a layer."""
+        parts = {
+            (*key, part): total for key, each in self._sides.items() for part, total in each.sums.items()
+        }
+        for (side, name, part), total in team.totals(parts, device).items():
+            self._sides[side, name].sums[part] = total
+        others, rows = team.totals(self._others, device), sum(team.gathered(self._rows))
+        totals = [*others.values(), *(total for each in self._sides.values() for total in each.sums.values())]
+        if not all(total.sum().isfinite() for total in totals):
+            raise FloatingPointError("The curvature is not finite")
+        del parts, totals
+        found = {
+            kind: Gradients(diagonal={n: d for (k, n), d in others.items() if k == kind}, rows=rows)
+            for kind in self._kinds
+        }
+        moments = Moments({}, plain=found.get("plain"), centred=found.get("centred"))
+        for name, layer in self._layers.items():
+            if (inputs := self._sides.pop(("inputs", name))).sums:
+                moments.layers[name] = layer = replace(layer, unit=units.get(name) or inputs.typical_size())
+                moments.inputs[name] = inputs.factor(layer.unit if layer.bias else None)
+                moments.means[name] = inputs.sums["sum"] / inputs.sums["count"].clamp(min=1)
+                for kind in self._kinds:
+                    found[kind].outputs[name] = self._sides.pop((kind, name)).factor()
+                if moments.centred:
+                    of_weight, of_bias = others["traces", name].tolist()
+                    moments.centred.traces[name] = of_weight + layer.bias * layer.unit**2 * of_bias
+        return moments
