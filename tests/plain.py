@@ -47,3 +47,20 @@ def sentences(low, high, count=16):
 
 def in_batches(samples, size=4):
     return list(torch.utils.data.DataLoader(samples, size))
+
+
+def tiny_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 20, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, initializer_range=0.3, **sizes))
+
+
+def word_tokenizer(**options):
+    """The words are the numbers up to 19, and each is its own token."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(20)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="0", **options)

@@ -1,5 +1,6 @@
 """The examples of the README and the manual, run from a built wheel outside the checkout."""
 
+import copy
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.plain import in_batches, sentences, tiny_gpt2
 
@@ -59,7 +61,7 @@ def test_the_python_examples_stop_forgetting(python):
     in_avalanche, own_loop = examples("python")
     plain, protected = accuracies(python("-c", in_avalanche))
     assert protected > plain + 0.05
-    unprotected = own_loop.replace("protection.attach(optimizer)", "")
+    unprotected = re.sub(r"protection\.\w+\(.*\)", "", own_loop)
     plain, protected = accuracies(python("-W", "ignore", "-c", unprotected + own_loop))
     assert protected > plain + 0.05
 
@@ -74,7 +76,7 @@ def test_the_fine_tuning_guide(tmp_path, monkeypatch):
         "train_data": sentences(10, 14),
         "held_out": in_batches(sentences(10, 14)),
     }
-    repair, protect = examples("python", "docs/pretrained.md")
+    repair, protect, _ = examples("python", "docs/pretrained.md")
     exec(repair, names)
     with torch.no_grad():
         start, repaired = (sum(names[m](**b).loss for b in names["check"]) / 16 for m in ("start", "model"))
@@ -82,6 +84,31 @@ def test_the_fine_tuning_guide(tmp_path, monkeypatch):
     assert (tmp_path / "tradeoff.png").exists()
     exec(protect, names)
     assert names["callback"].protection.free_share < 1
+
+
+def test_the_guide_to_trl(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    from tests.plain import tiny_llama, word_tokenizer
+
+    model, text = tiny_llama(), torch.tensor([[5, 6, 7, 8] * 4])
+    original, keep = copy.deepcopy(model), in_batches(sentences(10, 20, 32))
+    quiet = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
+    names = {
+        "model": model,
+        "tokenizer": word_tokenizer(),
+        "arguments": trl.SFTConfig(tmp_path, max_steps=12, learning_rate=0.03, **quiet),
+        "train_data": datasets.Dataset.from_dict({"input_ids": text.tolist() * 16}),
+        "keep": keep,
+        "check": keep,
+    }
+    exec(examples("python", "docs/pretrained.md")[2], names)
+    assert names["callback"].protection.free_share < 1
+    tuned, new = names["trainer"].model.eval(), [{"input_ids": text, "labels": text}]
+    ends = [F.cross_entropy(each(text).logits[0, :-1], text[0, 1:]).item() for each in (original, tuned)]
+    assert ends[1] < ends[0] - 0.1
+    assert names["path"].tradeoff(keep, new, (0, 1)).new_losses == pytest.approx(ends, rel=1e-4)
+    rise = sum(names["start"](**batch).loss - original(**batch).loss for batch in keep) / len(keep)
+    assert rise < 0.0501
 
 
 @pytest.mark.slow

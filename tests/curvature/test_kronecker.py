@@ -7,7 +7,7 @@ from avalanche_subspace._weights import Weights
 from avalanche_subspace.batches.objective import Passes
 from avalanche_subspace.curvature.kronecker.curvature import LayerCurvature
 from avalanche_subspace.curvature.kronecker.layers import as_layer, factorable_layers
-from avalanche_subspace.curvature.kronecker.measuring import second_moments
+from avalanche_subspace.curvature.kronecker.moments import second_moments
 from avalanche_subspace.steps.filters import KroneckerFilter
 
 
@@ -50,7 +50,7 @@ def test_the_factors_are_those_of_curvlinops():
             [(x, torch.zeros(7, 1).double())],
             fisher_type="type-2",
         )
-        ours = torch.kron(moments.outputs[name][0], moments.inputs[name][0, 1:, 1:].contiguous())
+        ours = torch.kron(moments.plain.outputs[name][0], moments.inputs[name][0, 1:, 1:].contiguous())
         torch.testing.assert_close(2 * ours / (7 * positions), theirs @ torch.eye(len(ours)).double())
 
 
@@ -60,8 +60,13 @@ def test_on_one_sample_the_moments_approach_the_dense_matrix():
     x = torch.randn(1, 3)
     jacobians = jacrev(lambda p: functional_call(model, p, x)[0])(dict(model.named_parameters()))
     moments = moments_of(model, x.expand(4000, 3))
-    jacobian = torch.cat([jacobians["0.bias"][:, :, None], jacobians["0.weight"]], dim=2).flatten(1)
-    dense, ours = jacobian.T @ jacobian, torch.kron(moments.outputs["0"][0], moments.inputs["0"][0]) / 4000**2
+    jacobian = torch.cat(
+        [jacobians["0.bias"][:, :, None] * x.square().mean().sqrt(), jacobians["0.weight"]], dim=2
+    ).flatten(1)
+    dense, ours = (
+        jacobian.T @ jacobian,
+        torch.kron(moments.plain.outputs["0"][0], moments.inputs["0"][0]) / 4000**2,
+    )
     assert torch.dist(ours, dense) < 0.05 * dense.norm()
     diagonal = moments_of(model, x.expand(2, 3), 300).diagonal["2.weight"] / 600
     torch.testing.assert_close(diagonal, jacobians["2.weight"].square().sum(dim=0), rtol=0.25, atol=1e-6)

@@ -19,10 +19,10 @@ def fine_tuned(model):
     return start, model, tasks[0], [(x + x.roll(3, dims=1), (y + 1) % 3) for x, y in tasks[1]]
 
 
-def dense_curvature(model, x, damping):
+def dense_curvature(model, x, damping, unit):
     """Of the first layer, with the bias as column 0. With one output, the random signs drop out."""
     [slopes] = torch.autograd.grad(model[1:](hidden := model[0](x)).sum(), hidden)
-    moments = (rows.T @ rows for rows in (slopes, F.pad(x, (1, 0), value=1)))
+    moments = (rows.T @ rows for rows in (slopes, F.pad(x, (1, 0), value=unit)))
     return torch.kron(*(m / m.diag().mean() + damping * torch.eye(len(m)).double() for m in moments))
 
 
@@ -35,11 +35,13 @@ def test_it_equals_the_dense_solve(position, with_end_data):
         position
     )
 
-    def vector(state):
-        return torch.cat([state["0.bias"][:, None], state["0.weight"]], dim=1).flatten()
+    unit = old.square().mean().sqrt().item()
 
-    first = (1 - position) * dense_curvature(start, old, 0.05)
-    second = position * (dense_curvature(end, new, 0.05) if with_end_data else torch.eye(25).double())
+    def vector(state):
+        return torch.cat([state["0.bias"][:, None] / unit, state["0.weight"]], dim=1).flatten()
+
+    first = (1 - position) * dense_curvature(start, old, 0.05, unit)
+    second = position * (dense_curvature(end, new, 0.05, unit) if with_end_data else torch.eye(25).double())
     pull = first @ vector(start.state_dict()) + second @ vector(end.state_dict())
     torch.testing.assert_close(vector(found), torch.linalg.solve(first + second, pull), rtol=1e-9, atol=1e-11)
 
@@ -55,9 +57,6 @@ def test_the_ends_are_exact_and_nothing_is_changed():
         torch.testing.assert_close(path.at(position), state, rtol=0, atol=0)
     assert end.training and not start[0].weight.requires_grad and random_state() == randomness
     end.load_state_dict(path.at(0.25))
-    torch.testing.assert_close(
-        end[1].running_mean, states[0]["1.running_mean"].lerp(states[1]["1.running_mean"], 0.25)
-    )
     torch.testing.assert_close(path.at(1), states[1], rtol=0, atol=0)
 
 

@@ -163,7 +163,7 @@ def test_training_is_never_unprotected_in_silence():
         guard.attach(sgd(copy.deepcopy(model)))
     guard.remember(first)
     train(model, sgd(model), second)
-    with pytest.warns(UserWarning, match="saw no step"):
+    with pytest.raises(ValueError, match="moved outside"):
         guard.remember(second)
 
 
