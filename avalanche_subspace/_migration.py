@@ -60,7 +60,7 @@ def pickled(kind: str, settings: Stored, data: Stored) -> tuple[Stored, Stored]:
     if kind in ("SubspaceProtectionPlugin", "GPMPlugin"):
         data = filtering_state(data)
     elif kind == "CurvaturePathPlugin":
-        data = data | {"kept": _with_units({"layers": {}, "diagonal": {}} | data["kept"])}
+        data = data | {"kept": _with_units({"layers": {}, "diagonal": {}, "sizes": {}} | data["kept"])}
     elif kind in ("SubspaceProjectionPlugin", "HessianSpectrumPlugin"):
         data = {"sampler": None} | data
     return EARLIER_DEFAULTS.get(kind, {}) | settings, data

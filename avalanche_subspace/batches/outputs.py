@@ -66,5 +66,15 @@ def counted_outputs(logits: Tensor) -> int:
     )
 
 
+def counted_numbers(logits: Tensor) -> int:
+    """Their outputs, without the classes that a head has not learned."""
+    if logits.ndim < 2:
+        return logits.numel()
+    axis = _class_axis(logits)
+    return counted_outputs(logits) * int(
+        (logits.detach().movedim(axis, -1).flatten(0, -2).amax(dim=0) > UNSEEN).sum()
+    )
+
+
 def _class_axis(logits: Tensor) -> int:
     return 1 if logits.ndim > 3 else -1

@@ -1,6 +1,7 @@
 """The subspace study's networks, and those of PODNet, AANet and DyTox."""
 
 from avalanche_subspace._migration import place_moved_classes
+from avalanche_subspace.models.convnet import ConvNet
 from avalanche_subspace.models.dytox import DyToxTransformer
 from avalanche_subspace.models.podnet import PODResNet
 from avalanche_subspace.models.pretrained import PretrainedText, PretrainedVision
@@ -9,6 +10,7 @@ from avalanche_subspace.models.study import CNN, MLP, MultiHeadCNN, MultiHeadMLP
 __all__ = [
     "CNN",
     "MLP",
+    "ConvNet",
     "DyToxTransformer",
     "MultiHeadCNN",
     "MultiHeadMLP",

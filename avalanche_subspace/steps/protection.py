@@ -156,6 +156,7 @@ class Protection(FilteringMethod):
         curvature.balanced = {
             "layers": self._kept.get("layers", {}),
             "diagonal": self._kept.get("diagonal", {}),
+            "sizes": self._kept.get("sizes", {}),
         }
         return curvature
 

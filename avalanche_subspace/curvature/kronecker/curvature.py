@@ -273,7 +273,7 @@ def check_fits(weights: Weights, kept: Mapping[str, object]) -> None:
     modules, groups, unknown = weights.modules(), weights.groups(), []
     for part, entries in kept.items():
         assert isinstance(entries, Mapping)
-        for name, entry in entries.items():
+        for name, entry in entries.items() if part != "sizes" else ():
             if part == "layers":
                 fits = _layer_fits(entry, as_layer(modules.get(name), entry["bias"]))
             else:

@@ -3,6 +3,7 @@
 It is plain data, which checkpoints hold as it is. ``lowrank`` has the forms of a factor.
 """
 
+import math
 from collections.abc import Callable
 from typing import TypedDict
 
@@ -32,12 +33,15 @@ class LayerFactors(TypedDict):
 
 
 class Factors(TypedDict):
+    """Balanced ones have in ``sizes`` each one's true mean eigenvalue for one output, summed over the tasks."""
+
     layers: dict[str, LayerFactors]
     diagonal: dict[str, Tensor]
+    sizes: dict[str, float]
 
 
 def empty() -> Factors:
-    return {"layers": {}, "diagonal": {}}
+    return {"layers": {}, "diagonal": {}, "sizes": {}}
 
 
 def balanced(moments: Moments, weights: Weights) -> Factors:
@@ -55,7 +59,15 @@ def balanced(moments: Moments, weights: Weights) -> Factors:
         for name, layer in moments.layers.items()
     }
     diagonals = _by_group(moments.plain.diagonal, weights).items()
-    return {"layers": layers, "diagonal": {n: d / d.mean() if d.mean() > 0 else d for n, d in diagonals}}
+    sizes = {
+        name: moments.plain.traces[name] / math.prod(layer.shape) for name, layer in moments.layers.items()
+    }
+    sizes |= {name: values.mean().item() for name, values in diagonals}
+    return {
+        "layers": layers,
+        "diagonal": {name: values / (sizes[name] or 1) for name, values in diagonals},
+        "sizes": {name: size / max(moments.plain.numbers, 1) for name, size in sizes.items()},
+    }
 
 
 def true_to_scale(moments: Moments, weights: Weights) -> Factors:
@@ -76,7 +88,7 @@ def true_to_scale(moments: Moments, weights: Weights) -> Factors:
             inputs=inputs,
         )
     diagonal = {name: centred.diagonal[name] / centred.rows for name in centred.diagonal}
-    return {"layers": layers, "diagonal": _by_group(diagonal, weights)}
+    return {"layers": layers, "diagonal": _by_group(diagonal, weights), "sizes": {}}
 
 
 def total(earlier: Factors, later: Factors) -> Factors:
@@ -101,7 +113,8 @@ def total(earlier: Factors, later: Factors) -> Factors:
         summed = lowrank.total([earlier["diagonal"][name], later["diagonal"][name]])
         assert isinstance(summed, Tensor)
         diagonal[name] = summed
-    return {"layers": layers, "diagonal": diagonal}
+    sizes = {name: earlier["sizes"].get(name, 0) + size for name, size in later["sizes"].items()}
+    return {"layers": layers, "diagonal": diagonal, "sizes": earlier["sizes"] | sizes}
 
 
 def _mean_of(earlier: LayerFactors, later: LayerFactors) -> Tensor | None:
@@ -118,6 +131,7 @@ def only(factors: Factors, layer: Callable[[str], bool], diagonal: Callable[[str
     return {
         "layers": {name: each for name, each in factors["layers"].items() if layer(name)},
         "diagonal": {name: each for name, each in factors["diagonal"].items() if diagonal(name)},
+        "sizes": factors["sizes"],
     }
 
 

@@ -17,7 +17,7 @@ from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace._precision import full_precision
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace.batches.objective import Passes
-from avalanche_subspace.batches.outputs import centred_like, counted_outputs
+from avalanche_subspace.batches.outputs import centred_like, counted_numbers, counted_outputs
 from avalanche_subspace.curvature.kronecker import lowrank
 from avalanche_subspace.curvature.kronecker.layers import Layer
 from avalanche_subspace.curvature.kronecker.lowrank import Factor, SecondMoment
@@ -32,13 +32,15 @@ _UNFOLDED = 1 << 22
 class Gradients:
     """Sums over samples, for one kind of signs. ``outputs`` is by layer, and ``diagonal`` by parameter.
 
-    Those for centred logits also have each layer's exact trace, and the number of outputs.
+    ``rows`` counts the samples, tokens or pixels, and ``numbers`` their outputs. Each layer's trace is exact
+    for centred logits, and otherwise that of its factors.
     """
 
     outputs: dict[str, Factor] = field(default_factory=dict)
     diagonal: dict[str, Tensor] = field(default_factory=dict)
     traces: dict[str, float] = field(default_factory=dict)
     rows: float = 0
+    numbers: float = 0
 
 
 @dataclass
@@ -114,7 +116,7 @@ class _Sums:
             }
         # By "traces" and layer, or by the kind of signs and parameter.
         self._others: dict[tuple[str, str], Tensor] = {}
-        self._rows = 0
+        self._rows = self._numbers = 0
         self._agreed: set[tuple[str, str]] = set()
 
     def add_in_turn(
@@ -163,6 +165,7 @@ class _Sums:
             if call in doubtful:
                 self._add_inputs(name, x, doubtful[call] | is_nonzero(self._layers[name].output_rows(by_y)))
 
+        self._numbers += sum(map(counted_numbers, outputs))
         for kind in self._kinds:
             directions = signs
             if kind == "centred":
@@ -203,12 +206,15 @@ class _Sums:
         for (side, name, part), total in team.totals(parts, device).items():
             self._sides[side, name].sums[part] = total
         others, rows = team.totals(self._others, device), sum(team.gathered(self._rows))
+        numbers = sum(team.gathered(self._numbers))
         totals = [*others.values(), *(total for each in self._sides.values() for total in each.sums.values())]
         if not all(total.sum().isfinite() for total in totals):
             raise FloatingPointError("The curvature is not finite")
         del parts, totals
         found = {
-            kind: Gradients(diagonal={n: d for (k, n), d in others.items() if k == kind}, rows=rows)
+            kind: Gradients(
+                diagonal={n: d for (k, n), d in others.items() if k == kind}, rows=rows, numbers=numbers
+            )
             for kind in self._kinds
         }
         moments = Moments({}, plain=found.get("plain"), centred=found.get("centred"))
@@ -219,6 +225,11 @@ class _Sums:
                 moments.means[name] = inputs.sums["sum"] / inputs.sums["count"].clamp(min=1)
                 for kind in self._kinds:
                     found[kind].outputs[name] = self._sides.pop((kind, name)).factor()
+                if moments.plain:
+                    product = lowrank.traces(moments.plain.outputs[name]) @ lowrank.traces(
+                        moments.inputs[name]
+                    )
+                    moments.plain.traces[name] = (product / inputs.sums["count"].clamp(min=1)).item()
                 if moments.centred:
                     of_weight, of_bias = others["traces", name].tolist()
                     moments.centred.traces[name] = of_weight + layer.bias * layer.unit**2 * of_bias
