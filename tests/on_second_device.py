@@ -70,7 +70,7 @@ CASES = {
     **{name: partial(with_plugin, make) for name, make in PLUGINS.items()},
     "Hessian protection": partial(with_plugin, partial(PLUGINS["protection"], curvature="hessian", k=2)),
     "EOPC by curvature": partial(
-        with_plugin, partial(PLUGINS["EOPC"], family="curvature", switch_point="auto")
+        with_plugin, partial(PLUGINS["EOPC"], family="curvature", epochs=None, switch_point="auto")
     ),
     **{kind.__name__: partial(with_strategy, kind) for kind in (PODNet, AANet, DyTox)},
     "plain forms": path_with_compact_factors,

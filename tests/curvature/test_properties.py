@@ -99,7 +99,8 @@ def test_the_factors_are_the_dense_second_moments(seed):
     conv, x = nn.Conv2d(2, 3, 2, **geometry).double(), torch.randn(20, 2, 5, 5).double()
     head = nn.Sequential(nn.Tanh(), nn.Flatten(), nn.Linear(conv(x)[0].numel(), 1)).double()
     (guard := Protection(nn.Sequential(conv, head))).remember(x.split(choose.randint(1, 20)))
-    patches = F.pad(F.unfold(x, 2, **geometry).mT.flatten(0, 1), (1, 0), value=1)
+    patches = F.unfold(x, 2, **geometry).mT.flatten(0, 1)
+    patches = F.pad(patches, (1, 0), value=patches.square().mean().sqrt().item())
     [slopes] = torch.autograd.grad(head(y := conv(x)).sum(), y)
     for side, rows in (("inputs", patches), ("outputs", slopes.movedim(1, -1).flatten(0, 2))):
         moment = rows.T @ rows

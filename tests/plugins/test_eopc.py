@@ -31,9 +31,8 @@ from tests.helpers import (
 
 
 def eopc(**options):
-    return EOPCPlugin(
-        **{"epochs": 2, "progress": False, "switch_point": 0.75, "head_start": "trained"} | options
-    )
+    fit = {} if options.get("family") == "line" else {"epochs": 2}
+    return EOPCPlugin(**fit | {"progress": False, "switch_point": 0.75, "head_start": "trained"} | options)
 
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
@@ -62,7 +61,7 @@ def test_the_path_sees_old_and_new_classes_in_balance(kind):
     def collect(strategy):
         if strategy.clock.train_exp_counter == 1:
             current = classes_of(strategy.experience.dataset, False)
-            batches.extend(Exemplars(strategy, {(0, 0), (0, 1)}, current, 1000).shuffled())
+            batches.extend(Exemplars(strategy, {(0, 0), (0, 1)}, current, 1000, {}).shuffled())
 
     strategy_for(network(), [Hooks(after_training_exp=collect)], kind).train(split_blobs().train_stream[:2])
     [batch] = batches
@@ -218,7 +217,7 @@ def test_a_failed_fit_leaves_the_trained_weights():
 
 @pytest.mark.parametrize("family", ["line", "chain", "bezier", "bezier2", "simplex"])
 def test_every_family_serves(family):
-    plugin = eopc(family=family, switch_point="auto", radius=0.01)
+    plugin = eopc(family=family, switch_point="auto", radius=None if family == "line" else 0.01)
     strategy = strategy_for(network("growing"), [plugin], Replay)
     strategy.train(split_blobs().train_stream[:2])
     losses = strategy.evaluator.get_all_metrics().get("EOPC/loss", [[]])[0]
@@ -269,7 +268,7 @@ def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
         if strategy.clock.train_exp_counter == 1:
             with measuring(strategy.model):
                 exemplars = Exemplars(
-                    strategy, {(0, 0), (0, 1)}, classes_of(strategy.experience.dataset, False), 99
+                    strategy, {(0, 0), (0, 1)}, classes_of(strategy.experience.dataset, False), 99, {}
                 )
                 scores.extend([exemplars.probe_scores(), exemplars.probe_scores()])
                 model[-1].bias.data[0] = 1e3

@@ -62,9 +62,12 @@ def test_hard_protection_keeps_the_change_off_the_old_hessians_top(optimizer):
 @each_optimizer
 def test_gpm_keeps_the_change_off_the_old_inputs_leading_vectors(optimizer):
     (x, _), earlier, strategy = second_experience_change(network(), GPMPlugin(threshold=0.9), optimizer)
-    _, singular, vectors = torch.linalg.svd(torch.cat([x, torch.ones(len(x), 1)], dim=1))
+    unit = x.square().mean().sqrt()
+    _, singular, vectors = torch.linalg.svd(torch.cat([x, unit.expand(len(x), 1)], dim=1))
     rank = int((singular.square().cumsum(0) < 0.9 * singular.square().sum()).sum()) + 1
-    now, then = (torch.cat([m[0].weight, m[0].bias[:, None]], dim=1) for m in (strategy.model, earlier))
+    now, then = (
+        torch.cat([m[0].weight, m[0].bias[:, None] / unit], dim=1) for m in (strategy.model, earlier)
+    )
     along = ((now - then) @ vectors.T).norm(dim=0)
     assert along[:rank].max() < 1e-10 < 1e-3 < along[rank:].min()
     shares = logged(strategy, "GPM_free_share/0")
@@ -87,11 +90,13 @@ def test_a_soft_step_is_the_plain_one_times_the_inverse_of_the_summed_curvature(
     strategy.train(stream[:2])
     before, matrix = weights(model), torch.eye(7).double()
     strategy.train(stream[2])
+    units = torch.ones(7).double()
+    units[-1] = all_samples(stream[0].dataset)[0].square().mean().sqrt()
     for experience in stream[:2]:
         x, y = all_samples(experience.dataset)
-        hessian = dense_hessian(model, x, y, criterion=strategy._criterion)
+        hessian = dense_hessian(model, x, y, criterion=strategy._criterion) * units * units[:, None]
         matrix += 3 * hessian / hessian.diagonal().mean()
-    torch.testing.assert_close(weights(model) - before, torch.linalg.solve(matrix, plain[-1]))
+    torch.testing.assert_close(weights(model) - before, units * torch.linalg.solve(matrix, plain[-1] / units))
 
 
 @pytest.mark.parametrize("make", [SubspaceProtectionPlugin, GPMPlugin])

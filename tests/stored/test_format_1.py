@@ -71,7 +71,13 @@ def test_trainer_goes_on_from_its_checkpoint(tmp_path):
             shutil.copytree(STORED / "trainer-checkpoint-2", tmp_path / "checkpoint-2")
         )
     )
-    assert_same(trainer.model.state_dict(), read(STORED / "trainer-ends-as.pt"))
+    reached, expected = trainer.model.state_dict(), read(STORED / "trainer-ends-as.pt")
+    for state in (
+        reached,
+        expected,
+    ):  # The keys' bias has no effect, so Adam moves it by rounding errors alone.
+        state["transformer.h.0.attn.c_attn.bias"][8:16] = 0
+    assert_same(reached, expected)
 
 
 def test_avalanches_checkpoint_opens_with_every_plugin_and_trains_on():

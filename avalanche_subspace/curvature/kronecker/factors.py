@@ -33,7 +33,7 @@ class LayerFactors(TypedDict):
 
 
 class Factors(TypedDict):
-    """Balanced ones have in ``sizes`` each one's true mean eigenvalue for one output, summed over the tasks."""
+    """Balanced ones have ``sizes``: each true mean eigenvalue for one output, summed over the tasks."""
 
     layers: dict[str, LayerFactors]
     diagonal: dict[str, Tensor]
