@@ -4,12 +4,14 @@ from .experiments.api import compare as compare
 from .experiments.api import load_model as load_model
 from .experiments.api import load_results as load_results
 from .paths.curvature_path import CurvaturePath as CurvaturePath
+from .plugins.consolidation import ConsolidationPlugin as ConsolidationPlugin
 from .plugins.curvature_path import CurvaturePathPlugin as CurvaturePathPlugin
 from .plugins.eopc import EOPCPlugin as EOPCPlugin
 from .plugins.gpm import GPMPlugin as GPMPlugin
 from .plugins.projection import SubspaceProjectionPlugin as SubspaceProjectionPlugin
 from .plugins.protection import SubspaceProtectionPlugin as SubspaceProtectionPlugin
 from .plugins.spectrum import HessianSpectrumPlugin as HessianSpectrumPlugin
+from .steps.consolidation import Consolidation as Consolidation
 from .steps.gpm import GPM as GPM
 from .steps.projection import SubspaceProjection as SubspaceProjection
 from .steps.protection import Protection as Protection

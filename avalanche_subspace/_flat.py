@@ -59,6 +59,15 @@ def grown(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
+def expanded(earlier: Tensor | None, current: Tensor) -> Tensor:
+    """``earlier`` in the shape of ``current``, which fills in what it lacks."""
+    result = current.detach().clone()
+    if earlier is not None and earlier.ndim == current.ndim:
+        corner = shared_corner(earlier.shape, current.shape)
+        result[corner] = earlier[corner]
+    return result
+
+
 def row_blocks(shape: Sequence[int]) -> list[Any]:
     """Indices that cut a large tensor into pieces whose temporary copies stay small."""
     rows = max(_BLOCK // max(math.prod(shape[1:]), 1), 1)

@@ -34,9 +34,13 @@ _LATER_SETTINGS = {
     "accumulate": 1,
     "early_stopping": None,
     "forward_transfer": False,
+    "shortened": None,
 }
 # The defaults that have changed, as a run had them that recorded no value or this one.
-EARLIER_DEFAULTS: dict[str, Stored] = {"HessianSpectrumPlugin": {"max_bases": None}}
+_EARLIER_DEFAULTS: dict[str, Stored] = {
+    "HessianSpectrumPlugin": {"max_bases": None},
+    "SubspaceProtectionPlugin": {"strength": 5.0},
+}
 _REPORT_MARKS = {
     "report.md": b"standard deviation over seeds",
     "table.csv": b"method,grid,seeds",
@@ -52,22 +56,26 @@ def place_moved_classes(package: str) -> None:
         setattr(sys.modules.setdefault(module, ModuleType(module)), name, found)
 
 
+def earlier_defaults(kind: str, recorded: Stored) -> Stored:
+    return {"normalize_on": "all"} if recorded.get("normalize") else _EARLIER_DEFAULTS.get(kind, {})
+
+
 # Objects.
 
 
 def pickled(kind: str, settings: Stored, data: Stored) -> tuple[Stored, Stored]:
     """The settings and data of a ``PlainState``."""
-    if kind in ("SubspaceProtectionPlugin", "GPMPlugin"):
+    if kind in ("SubspaceProtectionPlugin", "GPMPlugin") and data:
         data = filtering_state(data)
     elif kind == "CurvaturePathPlugin":
         data = data | {"kept": _with_units({"layers": {}, "diagonal": {}, "sizes": {}} | data["kept"])}
     elif kind in ("SubspaceProjectionPlugin", "HessianSpectrumPlugin"):
         data = {"sampler": None} | data
-    return EARLIER_DEFAULTS.get(kind, {}) | settings, data
+    return earlier_defaults(kind, settings) | settings, data
 
 
 def filtering_state(state: Stored) -> Stored:
-    state = {"tasks": 0, **state, "kept": _with_units(state["kept"])}
+    state = {"tasks": 0, "anchors": {}, "default_strength": 5.0, **state, "kept": _with_units(state["kept"])}
     if "roles" not in state:
         frozen = state.pop("unmeasured", [])
         state["roles"] = {
@@ -103,13 +111,22 @@ def pod_block(block: Any) -> None:
 def json_file(name: str, data: Stored) -> Stored:
     if name == "result.json":
         hardware = {"processes": 1} | data["hardware"]
-        return {"scenario": None, "forward_transfer": None} | data | {"hardware": hardware}
+        return (
+            dict.fromkeys(("scenario", "forward_transfer", "order", "stored_bytes"))
+            | data
+            | {"hardware": hardware}
+        )
     if name == "comparison.json" and not isinstance(baseline := data.get("baseline"), list):
         return data | {"baseline": [baseline] if baseline else []}
     if name == "inputs.json":
         # Its digests of single definitions, under "code", cannot be compared with those of files.
         return {"files": {}} | data
     return data
+
+
+def model_file(data: Stored) -> Stored:
+    """It held the strategy's model without a head that a plugin kept, and nobody had checked it."""
+    return {"is_scored": None} | data
 
 
 def checkpoint(data: Stored) -> Stored:

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
-_moments: Any = WeakTensorKeyDictionary()
+# By id, because torch cannot swap a tensor that has a weak reference, as it does to move some models.
+_moments: dict[int, int] = {}
 _latest = 0
 
 
@@ -19,11 +19,11 @@ def intend(tensors: Iterable[Tensor]) -> None:
     global _latest
     _latest += 1
     for tensor in tensors:
-        _moments[tensor] = _latest
+        _moments[id(tensor)] = _latest
 
 
 def intended_since(tensor: Tensor, moment: int) -> bool:
-    return _moments.get(tensor, 0) > moment
+    return _moments.get(id(tensor), 0) > moment
 
 
 def listen_to_loading(model: nn.Module) -> None:

@@ -1,9 +1,9 @@
-"""The protection in Hugging Face's Trainer. It needs the extra ``[huggingface]``."""
+"""The consolidation and the protection in Hugging Face's Trainer. It needs the extra ``[huggingface]``."""
 
 import inspect
 from collections.abc import Iterable, Sequence
 from itertools import cycle, islice
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from avalanche_subspace._weights import Weights
 from avalanche_subspace.batches.outputs import IGNORED_LABEL
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.steps.attaching import Handle
+from avalanche_subspace.steps.consolidation import Consolidation, Outcome
 from avalanche_subspace.steps.protection import Protection
 
-__all__ = ["ProtectionCallback", "own_text"]
+__all__ = ["ConsolidationCallback", "ProtectionCallback", "own_text"]
 
 # Trainer tells a callback neither when nor from where it resumes, but it does restore the optimiser's state.
 _STATE_KEY = "protection"
@@ -30,17 +31,77 @@ _MARK = "\ue000"
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-class ProtectionCallback(TrainerCallback):
-    """Fine-tune with ``Protection``, keeping what the model does on ``keep``.
+class _Callback(TrainerCallback):
+    _METHOD: ClassVar[Any]
 
-    The curvature is measured when training first begins, and is saved in Trainer's checkpoints.
+    def __init__(self, keep: Iterable[Any] | Curvature, **settings: Any) -> None:
+        self._METHOD(torch.nn.Identity(), **settings)  # Refuses a wrong setting at once.
+        self._keep, self._settings = keep, settings
+        self._method: Any = None
+        self._handle: Handle | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._detach()
+        model, optimizer = parts["model"], parts["optimizer"]
+        is_new = self._method is None or self._method.weights.model is not Weights(model).model
+        method = self._METHOD(model, **self._settings) if is_new else self._method
+        self._handle = method.attach(optimizer)
+        if state.global_step:
+            if _STATE_KEY not in optimizer.state:
+                raise ValueError(
+                    "This checkpoint holds no protection: it was saved without the callback, or with "
+                    "save_only_model. Measuring now would protect the weights as they have already moved."
+                )
+            method.load_state_dict(optimizer.state[_STATE_KEY])
+        elif is_new:
+            method.remember(self._keep)
+        self._method = method
+        self.on_step_end(args, state, control, **parts)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        parts["optimizer"].state[_STATE_KEY] = self._method.state_dict()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self._detach()
+
+    def _detach(self) -> None:
+        if self._handle is not None:
+            self._handle.remove()
+
+
+class ConsolidationCallback(_Callback):
+    """Fine-tune with ``Consolidation``, keeping what the model does on ``keep``.
+
+    The curvature is measured when training first begins, and is saved in Trainer's checkpoints. When training
+    ends, the training data is consolidated. That moves the weights, so save the model afterwards. Give the
+    same callback to the next task's Trainer.
 
     Args:
         keep: batches of what the model should keep, such as those of ``own_text``, or their ``Curvature``.
-        **settings: those of ``Protection``.
+        **settings: those of ``Consolidation``.
 
     Attributes:
-        protection: the ``Protection``, once training has begun. Call its ``remember`` between two tasks.
+        outcome: what ``consolidate`` returned, once training has ended.
+
+    Examples:
+        >>> callback = ConsolidationCallback(own_text(language_model, tokenizer, samples=4, length=8))
+        >>> _ = Trainer(language_model, arguments, train_dataset=sentences, callbacks=[callback]).train()
+        >>> callback.outcome.loss < callback.outcome.loss_before
+        True
+    """
+
+    _METHOD = Consolidation
+    outcome: Outcome | None = None
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        try:
+            self.outcome = self._method.consolidate(parts["train_dataloader"])
+        finally:
+            self._detach()
+
+
+class ProtectionCallback(_Callback):
+    """Fine-tune with ``Protection``. The arguments are as for ``ConsolidationCallback``.
 
     Examples:
         >>> callback = ProtectionCallback(own_text(language_model, tokenizer, samples=4, length=8))
@@ -49,34 +110,12 @@ class ProtectionCallback(TrainerCallback):
         True
     """
 
-    def __init__(self, keep: Iterable[Any] | Curvature, **settings: Any) -> None:
-        Protection(torch.nn.Identity(), **settings)  # Refuses a wrong setting at once.
-        self._keep, self._settings = keep, settings
-        self.protection: Protection | None = None
-        self._handle: Handle | None = None
+    _METHOD = Protection
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        self.on_train_end(args, state, control)
-        model, optimizer = parts["model"], parts["optimizer"]
-        is_new = self.protection is None or self.protection.weights.model is not Weights(model).model
-        protection = (
-            Protection(model, **self._settings) if self.protection is None or is_new else self.protection
-        )
-        self._handle = protection.attach(optimizer)
-        if state.global_step:
-            if _STATE_KEY not in optimizer.state:
-                raise ValueError(
-                    "This checkpoint holds no protection: it was saved without the callback, or with "
-                    "save_only_model. Measuring now would protect the weights as they have already moved."
-                )
-            protection.load_state_dict(optimizer.state[_STATE_KEY])
-        elif is_new:
-            protection.remember(self._keep)
-        self.protection, optimizer.state[_STATE_KEY] = protection, protection.state_dict()
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._handle is not None:
-            self._handle.remove()
+    @property
+    def protection(self) -> Protection | None:
+        """The ``Protection``, once training has begun. Call its ``remember`` between two tasks."""
+        return self._method
 
 
 @torch.no_grad()

@@ -115,6 +115,23 @@ class LoaderObjective:
         reduction = getattr(self._criterion, "reduction", None)
         return loss.sum() / size_of(batch) if reduction == "sum" else loss.mean()
 
+    def knows_loss(self) -> bool:
+        """Whether it has a criterion, or the model gives a loss, or logits that fit labels of classes."""
+        if self._criterion is not None:
+            return True
+        with measuring(self._model), private_randomness(0), torch.no_grad():
+            outputs, labels = self._run(self._batches[0]), targets_of(self._batches[0])
+        if field_of(outputs, "loss") is not None:
+            return True
+        if not (
+            isinstance(logits := logits_of(outputs), Tensor)
+            and isinstance(labels, Tensor)
+            and logits.ndim > 1
+        ):
+            return False
+        fits = labels.dtype == torch.long and labels.shape == logits[:, 0].shape
+        return fits and all(int(targets_of(batch).max()) < logits.shape[1] for batch in self._batches)
+
     def _run(self, batch: Any) -> Any:
         if self._forward is not None:
             return self._forward(self._model, batch)

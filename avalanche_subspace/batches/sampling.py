@@ -37,7 +37,12 @@ def output_passes(objective: Objective, samples: int, seed: int, largest: int = 
     def outputs(indices: Tensor) -> list[Tensor]:
         return objective.outputs(read_seeded(objective, seed, indices).whole())
 
+    return Passes(
+        [partial(outputs, rows) for rows in batches_of(objective, samples, seed, largest)], objective.team
+    )
+
+
+def batches_of(objective: Objective, samples: int, seed: int, largest: int = MAX_PASS) -> list[Tensor]:
     order = torch.randperm(objective.population, generator=torch.Generator().manual_seed(seed + 1))
     size = max(min(objective.batch_size, largest), objective.smallest)
-    batches = in_batches(order, -(-samples // objective.row_size), size, objective.smallest)
-    return Passes([partial(outputs, indices) for indices in batches], objective.team)
+    return in_batches(order, -(-samples // objective.row_size), size, objective.smallest)

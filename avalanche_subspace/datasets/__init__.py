@@ -9,7 +9,8 @@ These arguments mean the same wherever they appear.
 | ``fixed_class_order`` | Ids in the sorted ``class_names``. By default, ``seed`` shuffles them. |
 | ``domains`` | The domains to use, in order. By default all, by name, with day2 before day10. |
 | ``test_fraction`` | The share of each class to test on, if the data has no test set. |
-| ``normalize`` | Each channel or feature gets mean 0 and deviation 1 on the training samples. |
+| ``normalize`` | Each channel or feature gets mean 0 and deviation 1 on the first experience's training
+samples. | | ``normalize_on`` | ``"all"`` takes every experience's instead, which looks into the future. |
 """
 
 from avalanche_subspace.datasets.arrays import DomainNpz, SplitDigits, SplitNpz

@@ -13,14 +13,15 @@ from torch.utils.data import TensorDataset
 from avalanche_subspace.datasets.splits import (
     TEST_FRACTION,
     Description,
+    Extent,
     channel_statistics,
     chosen_domains,
     class_stream,
     digest_of_arrays,
     domain_stream,
     listed,
+    refuse_test_fraction,
     remark,
-    remark_on_test_fraction,
     split_off_test,
 )
 
@@ -64,15 +65,15 @@ def SplitNpz(
     first_experience_classes: int | None = None,
     test_fraction: float = TEST_FRACTION,
     normalize: bool = False,
+    normalize_on: Extent = "first",
 ) -> Any:
     """An .npz file with ``x_train``, ``y_train``, ``x_test`` and ``y_test``, or with ``x`` and ``y``.
 
     Labels may be any integers or strings; classes are numbered in their sorted order. uint8 inputs
-    are scaled to [0, 1]. Images with 1, 3 or 4 channels last get them first. With ``normalize``, each
-    feature or channel gets mean 0 and deviation 1 over the training samples.
+    are scaled to [0, 1]. Images with 1, 3 or 4 channels last get them first.
     """
-    [(train, test)], about = _read_files([Path(path)], test_fraction, normalize)
-    return class_stream(
+    [(train, test)], about = _read_files([Path(path)], test_fraction)
+    benchmark = class_stream(
         train,
         test,
         about,
@@ -82,6 +83,10 @@ def SplitNpz(
         fixed_class_order=fixed_class_order,
         first_experience_classes=first_experience_classes,
     )
+    if normalize:
+        (x, y), first = train.tensors, torch.tensor(sorted(benchmark.original_classes_in_exp[0]))
+        _normalize([train, test], x if normalize_on == "all" else x[torch.isin(y, first)], about)
+    return about.attach(benchmark, train.targets, test.targets)
 
 
 def DomainNpz(
@@ -91,6 +96,7 @@ def DomainNpz(
     return_task_id: bool = False,
     test_fraction: float = TEST_FRACTION,
     normalize: bool = False,
+    normalize_on: Extent = "first",
 ) -> Any:
     """A folder with one .npz file for each experience. Each is read as by ``SplitNpz``.
 
@@ -102,13 +108,23 @@ def DomainNpz(
         if path.suffix.lower() == ".npz" and path.name[0] != "."
     }
     names = chosen_domains(files, domains, root)
-    splits, about = _read_files([files[name] for name in names], test_fraction, normalize)
+    splits, about = _read_files([files[name] for name in names], test_fraction)
+    if normalize:
+        known = torch.cat([train.tensors[0] for train, _ in splits[: None if normalize_on == "all" else 1]])
+        _normalize([dataset for pair in splits for dataset in pair], known, about)
     return domain_stream(dict(zip(names, splits, strict=True)), about, return_task_id)
 
 
-def _read_files(
-    paths: list[Path], test_fraction: float, normalize: bool
-) -> tuple[list[tuple[Any, Any]], Description]:
+def _normalize(datasets: list[Any], known: torch.Tensor, about: Description) -> None:
+    """In the data sets themselves, which a benchmark may hold already."""
+    about.normalization = channel_statistics(known.numpy())
+    mean, deviation = (np.reshape(values, (-1, *[1] * (known.ndim - 2))) for values in about.normalization)
+    for dataset in datasets:
+        x, y = dataset.tensors
+        dataset.tensors = torch.from_numpy((x.numpy() - mean) / deviation).float(), y
+
+
+def _read_files(paths: list[Path], test_fraction: float) -> tuple[list[tuple[Any, Any]], Description]:
     """Each file's training and test set."""
     files = [_read_arrays(path) for path in paths]
     _check_alike([pair for pairs in files for pair in pairs], listed(paths))
@@ -121,7 +137,11 @@ def _read_files(
             parts = [(x[rows], y[rows]) for rows in split_off_test(y, test_fraction)]
             about.findings.append(f"{path.name}: {test_fraction:.0%} of each class is held out for testing.")
         else:
-            remark_on_test_fraction(test_fraction, path)
+            refuse_test_fraction(test_fraction, path)
+            if _differ_in_scale(peaks := [float(np.abs(x).max(initial=0)) for x, _ in parts]):
+                raise ValueError(
+                    f"{path}: x_train and x_test are on different scales. They reach {listed(peaks)}."
+                )
         splits.append(parts)
     inputs = np.concatenate([train[0] for train, _ in splits]).astype(np.float32, copy=False)
     about.findings.append(
@@ -130,12 +150,6 @@ def _read_files(
     about.fingerprint = partial(
         digest_of_arrays, [array for parts in splits for pair in parts for array in pair]
     )
-    if normalize:
-        about.normalization = channel_statistics(inputs)
-        mean, deviation = (
-            np.reshape(values, (-1, *[1] * (inputs.ndim - 2))) for values in about.normalization
-        )
-        splits = [[((x - mean) / deviation, y) for x, y in parts] for parts in splits]
     return [(_dataset(*train), _dataset(*test)) for train, test in splits], about
 
 
@@ -154,10 +168,14 @@ def _check_alike(pairs: list[tuple[np.ndarray, np.ndarray]], source: str) -> Non
             f"{source}: the inputs have the types {listed(x.dtype for x, _ in pairs)}. Only uint8 is scaled "
             "to [0, 1], so they would be on different scales. Store them all in one type."
         )
-    if max(peaks) > _OTHER_SCALE * min(peaks):
+    if _differ_in_scale(peaks):
         remark(
             f"{source}: the arrays seem to be on different scales. Their largest values are {listed(peaks)}."
         )
+
+
+def _differ_in_scale(peaks: list[float]) -> bool:
+    return max(peaks) > _OTHER_SCALE * min(peaks)
 
 
 def _read_arrays(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -173,10 +191,13 @@ def _read_arrays(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
             f"It has {', '.join(arrays)}"
         )
     if unused := sorted(arrays.keys() - {axis + suffix for axis in "xy" for suffix in suffixes}):
-        remark(
-            f"{path}: the arrays {listed(unused)} are not used. A test set of your own needs the names "
-            "x_train, y_train, x_test and y_test."
-        )
+        if not suffixes[0] and any("test" in name for name in unused):
+            raise ValueError(
+                f"{path}: {listed(unused)} would not be used. A test set of your own needs the names "
+                f"x_train, "
+                "y_train, x_test and y_test."
+            )
+        remark(f"{path}: the arrays {listed(unused)} are not used.")
     pairs = []
     for suffix in suffixes:
         x, y = arrays[f"x{suffix}"], arrays[f"y{suffix}"]

@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ _SUFFIXES = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
+_UNREAD = {".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".heic", ".heif", ".jxl", ".nef", ".psd", ".svg"}
 _CLUTTER = ("__MACOSX", "@eaDir", "__pycache__", "Thumbs.db", "desktop.ini")
 _NAMED_AT_MOST = 10
 _WHITE_IN_16_BITS = 65535
@@ -54,8 +55,10 @@ class Decoder:
             raise ValueError("\n".join(problems))
         if animated:
             remark(f"Only the first frame is read of {listed(animated)}.")
-        if deep and max(deep) <= 16:
-            remark("The images of over 8 bits are nearly black. Set white_level: it is 4095 for 12 bits.")
+        if deep and max(deep) <= 16 and self.white_level is None:
+            raise ValueError(
+                "The images of over 8 bits are nearly black. Set white_level: it is 4095 for 12 bits."
+            )
 
     def _read(self, file: str) -> tuple[Image.Image, Image.Image]:
         """In RGB, and as it is stored."""
@@ -137,6 +140,15 @@ def loose_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.is_dir() and not _is_hidden(path.name))
 
 
+def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+    """Through links too."""
+    if any(each.is_relative_to(folder.resolve()) for each in above):
+        raise ValueError(f"{folder} is a link to a folder that holds it")
+    yield from loose_files(folder)
+    for inner in subfolders(folder).values():
+        yield from _files_under(inner, (*above, folder.resolve()))
+
+
 def list_images(folder: Path, names: Sequence[str], *, others: bool = False) -> list[tuple[str, int]]:
     """The files of the named classes, with their labels. ``others`` allows further class folders."""
     samples, skipped = [], loose_files(folder)
@@ -145,13 +157,12 @@ def list_images(folder: Path, names: Sequence[str], *, others: bool = False) -> 
             if others:
                 continue
             raise ValueError(f"{class_folder} is a class that the training folder does not have")
-        paths = [
-            path
-            for path in class_folder.rglob("*")
-            if (path.is_symlink() or not path.is_dir())
-            and not any(map(_is_hidden, path.relative_to(class_folder).parts))
-        ]
-        files = {path for path in paths if path.suffix.lower() in _SUFFIXES and not path.is_dir()}
+        paths = list(_files_under(class_folder, (folder.resolve(),)))
+        files = {path for path in paths if path.suffix.lower() in _SUFFIXES}
+        if unread := [path for path in paths if path.suffix.lower() in _UNREAD]:
+            raise ValueError(
+                f"{listed(unread)}: images of this format cannot be read. Convert or remove them."
+            )
         if not files:
             found = f" It has {listed(path.name for path in paths)}." if paths else ""
             raise ValueError(f"{class_folder} has no images ({', '.join(sorted(_SUFFIXES))}).{found}")

@@ -22,13 +22,15 @@ from avalanche_subspace.datasets.image_files import (
 from avalanche_subspace.datasets.splits import (
     TEST_FRACTION,
     Description,
+    Extent,
     channel_statistics,
     chosen_domains,
     class_stream,
     domain_stream,
+    first_classes,
     listed,
+    refuse_test_fraction,
     remark,
-    remark_on_test_fraction,
     split_off_test,
 )
 
@@ -58,6 +60,8 @@ def SplitImageFolder(
     normalize: bool = False,
     background: str = "white",
     white_level: float | None = None,
+    normalize_on: Extent = "first",
+    nested: bool = False,
 ) -> Any:
     """``root/<class>/…``, or ``root/train/<class>/…`` beside ``root/test`` or ``root/val``.
 
@@ -69,26 +73,32 @@ def SplitImageFolder(
     Args:
         verify: whether to decode every image once, to name the broken ones before training.
         test_root: the class folders of the test set, if ``root`` holds those of the training set.
-        normalize: whether each channel gets mean 0 and deviation 1, as estimated on 1,000 training images.
+        normalize: whether each channel gets mean 0 and deviation 1, as estimated on 1,000 training images of
+            the first experience.
         background: the colour behind transparent pixels.
         white_level: the value that is white in images of more than 8 bits. By default it is 65535.
+        nested: whether the outer folders are the classes, even if all hold subfolders of the same names.
     """
     folders = (Path(root), Path(test_root)) if test_root else _find_splits(Path(root))
-    reading = _Reading(
-        image_size, train_transform, eval_transform, normalize, Decoder(background, white_level)
-    )
-    [(train, test)], about, steps = reading.read([folders], test_fraction, verify)
-    return class_stream(
-        train,
-        test,
-        about,
-        n_experiences=n_experiences,
-        return_task_id=return_task_id,
-        seed=seed,
-        fixed_class_order=fixed_class_order,
-        first_experience_classes=first_experience_classes,
-        **steps,
-    )
+    reading = _Reading(image_size, train_transform, eval_transform, Decoder(background, white_level))
+    [(train, test)], about, steps = reading.read([folders], test_fraction, verify, nested)
+    options: Any = {
+        "n_experiences": n_experiences,
+        "return_task_id": return_task_id,
+        "seed": seed,
+        "fixed_class_order": fixed_class_order,
+        "first_experience_classes": first_experience_classes,
+    }
+    if normalize:
+        order, first = first_classes(about, train, test, **options)
+        options |= {"fixed_class_order": order} if seed is None else {}
+        known = [
+            f
+            for f, label in zip(train.files, train.targets, strict=True)
+            if normalize_on == "all" or label in first
+        ]
+        steps = reading.normalised(steps, known, about)
+    return class_stream(train, test, about, **options, **steps)
 
 
 def DomainImageFolder(
@@ -104,6 +114,8 @@ def DomainImageFolder(
     normalize: bool = False,
     background: str = "white",
     white_level: float | None = None,
+    normalize_on: Extent = "first",
+    nested: bool = False,
 ) -> Any:
     """``root/<domain>/…``, one experience each. Every domain's folder is read as by ``SplitImageFolder``.
 
@@ -115,12 +127,13 @@ def DomainImageFolder(
             f"{root} holds splits, not domains. Put them inside each domain: <domain>/train/<class>."
         )
     names = chosen_domains(available, domains, root)
-    reading = _Reading(
-        image_size, train_transform, eval_transform, normalize, Decoder(background, white_level)
-    )
+    reading = _Reading(image_size, train_transform, eval_transform, Decoder(background, white_level))
     splits, about, steps = reading.read(
-        [_find_splits(available[name]) for name in names], test_fraction, verify
+        [_find_splits(available[name]) for name in names], test_fraction, verify, nested
     )
+    if normalize:
+        known = [file for train, _ in splits[: None if normalize_on == "all" else 1] for file in train.files]
+        steps = reading.normalised(steps, known, about)
     return domain_stream(dict(zip(names, splits, strict=True)), about, return_task_id, **steps)
 
 
@@ -149,11 +162,10 @@ class _Reading:
     image_size: int
     train_transform: Transform | None
     eval_transform: Transform | None
-    normalize: bool
     decoder: Decoder
 
     def read(
-        self, folders: list[tuple[Path, Path | None]], test_fraction: float, verify: bool
+        self, folders: list[tuple[Path, Path | None]], test_fraction: float, verify: bool, nested: bool
     ) -> tuple[list[tuple[ImageFiles, ImageFiles]], Description, dict[str, Transform]]:
         """The training and test set of each pair of folders, what they hold, and the two transforms."""
         steps = self._transforms()
@@ -162,11 +174,12 @@ class _Reading:
             raise ValueError(f"{folders[0][0]} needs a folder of images for each class, and has {len(names)}")
         about, splits = Description(names), []
         for train_folder, test_folder in folders:
-            _remark_on_depth(train_folder)
+            if not nested:
+                _refuse_depth(train_folder)
             train = list_images(train_folder, names)
             if test_folder:
                 test = list_images(test_folder, names)
-                remark_on_test_fraction(test_fraction, test_folder.parent)
+                refuse_test_fraction(test_fraction, test_folder.parent)
             else:
                 train, test = (
                     [train[i] for i in rows] for rows in split_off_test([y for _, y in train], test_fraction)
@@ -178,15 +191,17 @@ class _Reading:
         if verify:
             self.decoder.verify(files)
         about.fingerprint = partial(digest_of, files)
-        if self.normalize:
-            training = [file for train_set, _ in splits for file in train_set.files]
-            drawn = training[:: -(-len(training) // _IMAGES_FOR_STATISTICS)]
-            about.normalization = channel_statistics(
-                np.stack([steps["eval_transform"](self.decoder(f)) for f in drawn])
-            )
-            last = transforms.Normalize(*about.normalization)
-            steps = {key: transforms.Compose([step, last]) for key, step in steps.items()}
         return splits, about, steps
+
+    def normalised(
+        self, steps: dict[str, Transform], files: list[str], about: Description
+    ) -> dict[str, Transform]:
+        drawn = files[:: -(-len(files) // _IMAGES_FOR_STATISTICS)]
+        about.normalization = channel_statistics(
+            np.stack([steps["eval_transform"](self.decoder(f)) for f in drawn])
+        )
+        last = transforms.Normalize(*about.normalization)
+        return {key: transforms.Compose([step, last]) for key, step in steps.items()}
 
     def _transforms(self) -> dict[str, Transform]:
         check_counts(image_size=self.image_size)
@@ -200,7 +215,7 @@ class _Reading:
             "eval_transform": self.eval_transform or resize,
         }
         if resize not in steps.values() and size != _IMAGE_SIZE:
-            remark("image_size has no effect, because both transforms are given.")
+            raise ValueError("image_size has no effect, because both transforms are given. Leave it out.")
         scales = []
         for key, step in steps.items():
             if wrong := [each for each in _parts(step) if not callable(each) or isinstance(each, type)]:
@@ -227,12 +242,13 @@ def _parts(transform: Any) -> list[Any]:
     return [transform] if inner is None else [part for each in inner for part in _parts(each)]
 
 
-def _remark_on_depth(folder: Path) -> None:
+def _refuse_depth(folder: Path) -> None:
     """Folders that all hold the same subfolders are probably splits or domains, not classes."""
     outer = subfolders(folder)
     inner = {tuple(sorted(subfolders(each))) for each in outer.values()}
     if len(inner) == 1 and len(names := inner.pop()) > 1:
-        remark(
-            f"{listed(outer)} are taken as the classes, though each holds the folders {listed(names)}. "
-            "If those are the classes, give root and test_root, or use DomainImageFolder."
+        raise ValueError(
+            f"{listed(outer)} would be taken as the classes, though each holds the folders {listed(names)}. "
+            "If those are the classes, give root and test_root, or use DomainImageFolder. If not, set "
+            "nested to true."
         )

@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from avalanche.benchmarks import benchmark_from_datasets, nc_benchmark
@@ -17,6 +17,7 @@ from avalanche.benchmarks.utils.classification_dataset import _make_taskaware_cl
 from avalanche_subspace._checks import check_counts, check_range
 
 TEST_FRACTION = 0.2
+Extent = Literal["first", "all"]
 _LISTED_AT_MOST = 12
 
 
@@ -72,9 +73,11 @@ def channel_statistics(x: np.ndarray) -> tuple[list[float], list[float]]:
     return mean.tolist(), np.where(deviation > 0, deviation, 1.0).tolist()
 
 
-def remark_on_test_fraction(test_fraction: float, source: object) -> None:
+def refuse_test_fraction(test_fraction: float, source: object) -> None:
     if test_fraction != TEST_FRACTION:
-        remark(f"test_fraction has no effect, because {source} has test samples of its own.")
+        raise ValueError(
+            f"test_fraction has no effect, because {source} has test samples of its own. Leave it out."
+        )
 
 
 def hold_out(labels: Sequence[int] | np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
@@ -135,6 +138,13 @@ def class_stream(
         **transforms,
     )
     return about.attach(benchmark, train.targets, test.targets)
+
+
+def first_classes(about: Description, train: Any, test: Any, **options: Any) -> tuple[list[int], list[int]]:
+    """The order of the classes that ``class_stream`` gives with these options, and its first experience's."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        benchmark = class_stream(train, test, about, **options)
+    return list(benchmark.classes_order_original_ids), list(benchmark.original_classes_in_exp[0])
 
 
 def domain_stream(

@@ -18,7 +18,7 @@ from avalanche_subspace.experiments.config.catalog import find_config
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.experiments.records import Result
-from avalanche_subspace.experiments.report.results import load_variants, unfinished_runs
+from avalanche_subspace.experiments.report.results import load_variants, require_runs, unfinished_runs
 from avalanche_subspace.experiments.request import Request
 
 if TYPE_CHECKING:
@@ -72,8 +72,9 @@ def compare(
 def load_results(output: str | Path) -> pd.DataFrame:
     """The finished runs of an output folder, one row each. A warning names any others.
 
-    The columns are ``method``, ``seed``, each key of a grid, the figures of the report as fractions
-    (those on validation data start with ``validation_``), ``seconds``, ``accuracy_matrix`` and ``folder``.
+    The columns are ``method``, ``seed``, ``order`` if there are orders, each key of a grid, the figures of
+    the report as fractions (those on validation data start with ``validation_``), ``stored_bytes``,
+    ``seconds``, ``accuracy_matrix`` and ``folder``. A search's trials are in ``output/_search``.
 
     Examples:
         >>> table = load_results(finished)
@@ -81,23 +82,30 @@ def load_results(output: str | Path) -> pd.DataFrame:
         ['ours']
     """
     with _as_value_error():
-        folder = OutputFolder(Path(output))
+        require_runs(folder := OutputFolder(Path(output)))
         variants, missing = load_variants(folder), unfinished_runs(folder)
     if missing:
         warnings.warn(
             f"Left out: {'; '.join(f'{run} ({state})' for run, state in missing.items())}", stacklevel=2
         )
     return pd.DataFrame(
-        [_row(result, v.folders[seed]) for v in variants for seed, result in sorted(v.results.items())]
+        [_row(result, v.folders[draw]) for v in variants for draw, result in sorted(v.results.items())]
     )
 
 
-def load_model(run: str | Path) -> "nn.Module":
-    """The trained model of one run, on the CPU and in evaluation mode, with its heads as they have grown.
+def load_model(run: str | Path, *, trusted: bool = False) -> "nn.Module":
+    """The model that one run scored, on the CPU and in evaluation mode, with its heads as they have grown.
 
     Its ``class_names`` has the name for each output, or one such list for each task head. Its
     ``normalization`` is the mean and deviation that the benchmark's ``normalize`` used, or None.
-    Loading runs code, as unpickling does, so open only folders that you trust.
+
+    No stored code runs, and nothing is imported from the output folder. A class of your own must be
+    importable from elsewhere, or have been imported.
+
+    Args:
+        run: the run's folder.
+        trusted: whether its config may build the model with any installed function. Otherwise it may name
+            only modules, your own functions, and the model builders of well-known libraries.
 
     Examples:
         >>> model = load_model(finished / "ours" / "seed-0")
@@ -107,12 +115,16 @@ def load_model(run: str | Path) -> "nn.Module":
     from avalanche_subspace.experiments.run import final_model
 
     with _as_value_error():
-        return final_model.load(RunFolder(Path(run)))
+        return final_model.load(RunFolder(Path(run)), trusted)
 
 
 def _row(result: Result, folder: RunFolder) -> dict[str, object]:
     row: dict[str, object] = {"method": result["method"], "seed": result["seed"], **result["grid"]}
-    row |= {key: result.get(key) for key in (*_FIGURES, "final_accuracy", "forward_transfer")}
+    row |= {
+        key: result.get(key)
+        for key in (*_FIGURES, "final_accuracy", "forward_transfer", "learning_accuracy", "stored_bytes")
+    }
+    row |= {} if result["order"] is None else {"order": result["order"]}
     row |= {f"validation_{key}": result["validation"].get(key) for key in _FIGURES if result["validation"]}
     row = {
         key: float("nan") if value is None and key not in result["grid"] else value

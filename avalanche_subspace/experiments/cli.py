@@ -8,6 +8,7 @@ from pathlib import Path
 from avalanche_subspace.experiments.config import catalog
 from avalanche_subspace.experiments.config.yaml_files import parse_overrides
 from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.request import Request, carry_out
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -32,6 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             from avalanche_subspace.experiments.report.writing import show_report
 
             show_report(arguments.folder, arguments.baseline)
+            return 0
+        if arguments.command == "status":
+            from avalanche_subspace.experiments.report.status import status
+
+            print(status(OutputFolder(arguments.folder)))
             return 0
         return FAILED if carry_out(_request(arguments, overrides)) else 0
     except (UsageError, OSError) as error:
@@ -76,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     where = run.add_mutually_exclusive_group()
     where.add_argument("--jobs", metavar="N", type=int, default=1, help="runs at a time on this machine")
     where.add_argument("--slurm", action="store_true", help="submit the runs to Slurm and wait for them")
+
+    status = commands.add_parser("status", help="show what has finished, what is running and the time left")
+    status.add_argument("folder", metavar="DIR", type=Path, help="the output folder of a run")
 
     report = commands.add_parser("report", help="write the tables and figures of the finished runs")
     report.add_argument("folder", metavar="DIR", type=Path, help="the output folder of a run")

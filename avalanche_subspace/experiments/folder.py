@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,9 @@ RESERVED_NAMES = {*_TABLES, "figures", _COMPARISON}
 
 class RunFolder:
     """The files of one run, in ``DIR/<method>/seed-<n>`` or ``DIR/<method>/<grid point>/seed-<n>``.
+
+    With ``orders``, the name goes on with ``-order-<n>``. A search is a comparison of its own in
+    ``DIR/_search``.
 
     | File | Holds |
     |---|---|
@@ -47,11 +50,29 @@ class RunFolder:
         self.result = path / "result.json"
         self.failure = path / "failure.json"
 
+    def comparison(self) -> Path:
+        """The output folder that it is in, or else its own."""
+        above = self.path.resolve().parents[:4]
+        return next((each for each in reversed(above) if (each / _COMPARISON).exists()), self.path.resolve())
+
     def lock(self) -> FileLock:
         return FileLock(self.path / _LOCK)
 
     def recorded_inputs(self) -> Inputs:
         return storage.read_json(self.inputs) if self.inputs.exists() else {}
+
+    def is_running(self) -> bool:
+        try:
+            with self.lock().acquire(timeout=0) if (self.path / _LOCK).exists() else nullcontext():
+                return False
+        except OSError as error:
+            return isinstance(error, Timeout)
+
+    def error(self) -> str | None:
+        return storage.read_json(self.failure)["error"] if self.failure.exists() else None
+
+    def has_diverged(self) -> bool:
+        return FloatingPointError.__name__ in (self.error() or "")
 
     def has_started(self) -> bool:
         return self.result.exists() or self.checkpoint.exists()
@@ -71,6 +92,10 @@ class OutputFolder:
     @property
     def slurm_logs(self) -> Path:
         return self.path / ".slurm"
+
+    @property
+    def search(self) -> "OutputFolder":
+        return OutputFolder(self.path / "_search")
 
     @property
     def report(self) -> Path:

@@ -25,6 +25,7 @@ class Figures(TypedDict):
     average_incremental_accuracy: float | None
     average_max_forgetting: float | None
     final_accuracy: NotRequired[float]
+    learning_accuracy: NotRequired[float | None]
 
 
 class Hardware(TypedDict):
@@ -47,6 +48,9 @@ class Result(Figures, Origin):
     Attributes:
         method: the method's name.
         seed: the training seed.
+        order: the value from ``orders``, or null.
+        stored_bytes: what the method keeps after the last experience, besides the model and the optimiser.
+            Images count one byte for each value.
         grid: this grid point's values.
         seconds: the time of training and evaluation, without loading data or saving.
         scenario: such as ``class-incremental``, ``task-incremental`` or ``domain-incremental``.
@@ -59,6 +63,8 @@ class Result(Figures, Origin):
 
     method: str
     seed: int
+    order: int | None
+    stored_bytes: int | None
     grid: Point
     seconds: float
     scenario: str | None
@@ -96,6 +102,7 @@ class About(TypedDict, total=False):
     baseline: list[str]
     rank_by: str
     methods: list[str]
+    has_search: bool
 
 
 def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:

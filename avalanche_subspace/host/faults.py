@@ -22,7 +22,7 @@ from avalanche.training.plugins import (
     SynapticIntelligencePlugin,
     bic,
 )
-from avalanche.training.supervised import PackNet
+from avalanche.training.supervised import FeatureReplay, PackNet
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
@@ -41,11 +41,11 @@ def repair_checkpoints() -> None:
         package, _, child = name.rpartition(".")
         if package == "torch.optim" and not hasattr(torch.optim, child):
             setattr(torch.optim, child, module)
-    # These two hold generators, which cannot be pickled. Between experiences neither has started.
+    # These hold generators, which cannot be pickled. Between experiences none has started.
     AGEMPlugin.__getstate__ = lambda self: vars(self) | {"buffer_dliter": None}
     AGEMPlugin.__setstate__ = _restore_agem
-    MIRPlugin.__getstate__ = _mir_state
-    MIRPlugin.__setstate__ = _restore_mir
+    for kind in (MIRPlugin, FeatureReplay):
+        kind.__getstate__, kind.__setstate__ = _state_with_loader, _restore_loader
 
 
 def repair_packnet() -> None:
@@ -67,12 +67,12 @@ def _restore_agem(plugin: Any, state: Saved) -> None:
     vars(plugin).update(state, buffer_dliter=iter(state["buffer_dataloader"] or []))
 
 
-def _mir_state(plugin: Any) -> Saved:
+def _state_with_loader(plugin: Any) -> Saved:
     batches = plugin.replay_loader
     return vars(plugin) | {"replay_loader": batches and batches.gi_frame.f_locals["loader"]}
 
 
-def _restore_mir(plugin: Any, state: Saved) -> None:
+def _restore_loader(plugin: Any, state: Saved) -> None:
     loader = state["replay_loader"]
     vars(plugin).update(state, replay_loader=None if loader is None else cycle(loader))
 

@@ -45,6 +45,10 @@ def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]
             "processes' models equal. Use the runner's --processes, or Protection or CurvaturePath in a "
             "loop of your own."
         )
+    if getattr(strategy, "trains_once", False) and any(needs):
+        raise ValueError(
+            f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which trains only once."
+        )
     for kind, unmet, reason in _LIMITS:
         if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):
             raise ValueError(

@@ -11,6 +11,11 @@ def seen_accuracies(matrix: Matrix, sizes: Sequence[int]) -> list[float]:
     return [fmean(row[: i + 1], weights=sizes[: i + 1]) for i, row in enumerate(matrix)]
 
 
+def learning_accuracy(matrix: Matrix) -> float | None:
+    """The mean accuracy on an experience just after it is trained. It needs a test set for each."""
+    return fmean(row[i] for i, row in enumerate(matrix)) if len(matrix) == len(matrix[0]) else None
+
+
 def max_forgetting(matrix: Matrix) -> float | None:
     """The mean, over the earlier experiences, of the best earlier accuracy minus the last one."""
     *earlier, last = matrix

@@ -5,22 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import assign, flatten, shared_corner, widened
+from avalanche_subspace._flat import assign, expanded, flatten, widened
 from avalanche_subspace.paths.settings import HeadStart
 
 
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name: tensor.detach().clone() for name, tensor in tensors if not nn.parameter.is_lazy(tensor)}
-
-
-def expanded(earlier: Tensor | None, current: Tensor) -> Tensor:
-    """``earlier`` in the shape of ``current``, which fills in what it lacks."""
-    result = current.detach().clone()
-    if earlier is not None and earlier.ndim == current.ndim:
-        corner = shared_corner(earlier.shape, current.shape)
-        result[corner] = earlier[corner]
-    return result
 
 
 class Ends:

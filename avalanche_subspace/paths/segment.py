@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace import _moves
-from avalanche_subspace._flat import widened
+from avalanche_subspace._flat import expanded, widened
 from avalanche_subspace._isolation import replaced
 from avalanche_subspace._weights import Weights
 from avalanche_subspace.batches.objective import Passes
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.paths.buffers import FittedBuffers, Tensors
-from avalanche_subspace.paths.ends import expanded
 from avalanche_subspace.paths.quadratic import QuadraticPath
 
 

@@ -47,7 +47,7 @@ class CurvaturePathPlugin(Adapter):
         0.5
     """
 
-    MEASURES = True
+    MEASURES = STEPS_BACK = True
     _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
 
     def __init__(

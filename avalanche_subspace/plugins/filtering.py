@@ -9,7 +9,6 @@ from avalanche_subspace._checks import check_counts
 from avalanche_subspace._state import Saved
 from avalanche_subspace._weights import Patterns, as_patterns
 from avalanche_subspace.batches.loaders import Data, Forward
-from avalanche_subspace.batches.probing import Roles
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.host.faults import has_plugin
 from avalanche_subspace.host.objective import StrategyObjective
@@ -34,12 +33,7 @@ class FilteringPlugin(Adapter):
         self.parameters = as_patterns(parameters)
         self.freeze_statistics = freeze_statistics
         self.treatment: dict[str, str] = {}
-        self._state: Saved = {
-            "kept": {},
-            "treatment": {},
-            "tasks": 0,
-            "roles": Roles(idle=[], heads=[], statistics=[]),
-        }
+        self._state: Saved = {}
         self._method: FilteringMethod | None = None
         self._frozen: list[nn.Module] = []
 
@@ -89,14 +83,20 @@ class FilteringPlugin(Adapter):
         super().after_training_exp(strategy)
         self._allow_the_strategys_moves(strategy)
         self._bound(strategy.model).check_unmoved()
+        self._keep(self._bound(strategy.model))
         self._method = None  # Made anew, so that a setting that was changed meanwhile counts.
         method, experience = self._bound(strategy.model), strategy.clock.train_exp_counter
         with naming_the_step(strategy):
-            method.remember_task(objective_of(strategy, kwargs), experience)
+            values = self._end_task(method, objective_of(strategy, kwargs), strategy)
         self._keep(method)
+        publish(strategy, self, values, experience)
+
+    def _end_task(self, method: Any, task: StrategyObjective, strategy: Strategy) -> dict[str, float]:
+        """Returns what to log."""
+        method.remember_task(task, strategy.clock.train_exp_counter)
         filters, tag = method.current_filters(), method.NAME
         values = {f"{tag}_free_share/{name or 'model'}": each.free_share for name, each in filters.items()}
-        publish(strategy, self, values | {f"{tag}/free_share": method.free_share}, experience)
+        return values | {f"{tag}/free_share": method.free_share}
 
     def _allow_the_strategys_moves(self, strategy: Strategy) -> None:
         if has_plugin(strategy, CWRStarPlugin):  # It resets and consolidates the head.
@@ -104,14 +104,15 @@ class FilteringPlugin(Adapter):
 
     def _check(self, strategy: Strategy) -> None:
         refuse_second_weights(strategy.optimizer, type(self).__name__)
-        if not self._state["kept"]:
+        if not self._state.get("kept"):
             self._bound(strategy.model).check()
 
     def _bound(self, model: nn.Module) -> FilteringMethod:
         if self._method is None or self._method.weights.model is not model:
             settings = self._settings()
             self._method = self._METHOD(AvalancheWeights(model), **settings)
-            self._method.restore(self._state)
+            if self._state:
+                self._method.restore(self._state)
         return self._method
 
     def _keep(self, method: FilteringMethod) -> None:
@@ -120,7 +121,9 @@ class FilteringPlugin(Adapter):
         )
 
     def _save(self) -> Saved:
+        if self._method:  # Within an experience, it knows where that began.
+            self._keep(self._method)
         return self._state
 
     def _load(self, data: Saved) -> None:
-        self._state, self.treatment = data, data["treatment"]
+        self._state, self.treatment = data, data.get("treatment", {})

@@ -1,9 +1,10 @@
 """Keep later experiences out of the directions in which earlier ones are sharp."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
+from avalanche_subspace.host.strategy import Strategy
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 from avalanche_subspace.steps.protection import Protection, check_settings
 
@@ -13,6 +14,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
 
     This is ``Protection`` for an Avalanche strategy, with the same settings and ``treatment``. It remembers
     each experience when that ends, and logs ``Protection/free_share`` and ``Protection_free_share/<layer>``.
+    Beside a ``CurvaturePathPlugin``, its default pull is as weak as that of ``Consolidation``.
 
     Examples:
         >>> plugin = SubspaceProtectionPlugin()
@@ -28,7 +30,7 @@ class SubspaceProtectionPlugin(FilteringPlugin):
     def __init__(
         self,
         *,
-        strength: float = 5.0,
+        strength: float | None = None,
         projection: Literal["soft", "hard"] = "soft",
         curvature: Literal["kronecker", "hessian"] = "kronecker",
         k: int = 50,
@@ -46,3 +48,8 @@ class SubspaceProtectionPlugin(FilteringPlugin):
         self.k = k
         self.fast_kernels = fast_kernels
         self.rank = rank
+
+    def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
+        method: Any = self._bound(strategy.model)
+        method.is_followed_by_path = any(getattr(plugin, "STEPS_BACK", False) for plugin in strategy.plugins)
+        super().before_training_epoch(strategy, **kwargs)

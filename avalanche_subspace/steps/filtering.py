@@ -25,6 +25,7 @@ from avalanche_subspace.steps import accounting, statistics
 from avalanche_subspace.steps.attaching import StepMethod
 from avalanche_subspace.steps.filters import DiagonalFilter, Filter
 from avalanche_subspace.steps.optimizers import MasterCopies, refuse_second_weights
+from avalanche_subspace.steps.pull import Pull
 from avalanche_subspace.steps.watching import Watch
 
 # By part, and then by the name of a layer or a parameter. Each method has parts of its own.
@@ -58,7 +59,7 @@ class FilteringMethod(StepMethod):
             batches: any iterable of batches, such as a ``DataLoader``. Labels are not needed.
             forward: ``forward(model, batch)`` gives the outputs, for this call.
         """
-        self._remember_batches(batches, forward, None)
+        self.remember_task(self.task_of(batches, forward, None), self._tasks)
 
     def accept_weights(self) -> None:
         """Say that you have moved the weights on purpose, outside the optimiser's steps.
@@ -103,7 +104,7 @@ class FilteringMethod(StepMethod):
         """What is kept, with one more task."""
         raise NotImplementedError
 
-    def _make_filters(self) -> dict[str, Filter]:
+    def _make_filters(self) -> dict[str, Filter | Pull]:
         raise NotImplementedError
 
     def check(self) -> None:
@@ -112,9 +113,9 @@ class FilteringMethod(StepMethod):
 
     # Remembering.
 
-    def _remember_batches(
+    def task_of(
         self, batches: Data | Curvature, forward: Forward | None, criterion: Criterion | None
-    ) -> None:
+    ) -> Objective | Curvature:
         self.check_unmoved()
         if not self._kept:
             self.check()
@@ -123,7 +124,7 @@ class FilteringMethod(StepMethod):
                 batches = as_objective(
                     batches, self.weights, self.samples, forward or self.forward, criterion
                 )
-        self.remember_task(batches, self._tasks)
+        return batches
 
     def remember_task(self, task: Objective | Curvature, index: int) -> None:
         with self._all_or_nothing(), private_randomness(derived_seed(self.NAME, index)):
@@ -210,13 +211,13 @@ class FilteringMethod(StepMethod):
             self._watch = None
 
     def _forget_filters(self) -> None:
-        self._filters: dict[str, Filter] = {}
+        self._filters: dict[str, Filter | Pull] = {}
         self._made_for: list[tuple[Any, ...]] | None = None
         self._checked: list[Any] = []
         self._before: dict[Tensor, Tensor] = {}
         self._rounding: dict[Tensor, Tensor] = {}
 
-    def current_filters(self) -> dict[str, Filter]:
+    def current_filters(self) -> dict[str, Filter | Pull]:
         # A head that grows gets new parameters, and a user may freeze, resize or move them at any time.
         built = (p for p in self.weights.model.parameters() if not nn.parameter.is_lazy(p))
         if (
@@ -272,8 +273,9 @@ class FilteringMethod(StepMethod):
         _moves.intend(self._before)
         self._before, self._rounding = {}, {}
 
-    def _filter(self, each: Filter) -> None:
+    def _filter(self, each: Filter | Pull) -> None:
         before = self._before
+        assert not isinstance(each, Pull)
         if isinstance(each, DiagonalFilter):
             for parameter, gains in zip(each.parameters, each.gains, strict=True):
                 if parameter.requires_grad and parameter.dtype == gains.dtype:

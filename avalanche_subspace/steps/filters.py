@@ -51,7 +51,8 @@ class LoRAFilter:
         self, adapter: LoRA, curvature: LayerCurvature, gain: Gain, soft_strength: float | None
     ) -> None:
         self._outputs, self._inputs = curvature.outputs, curvature.inputs
-        self._gain, self._strength = gain, soft_strength
+        self._gain = gain
+        self.strength: float | Tensor | None = soft_strength
         self._left, self._right = curvature.bases()
         self.parameters = [adapter.down, adapter.up]
         self.free_share = KroneckerMap(self._left, self._right, gain).passing_share(
@@ -79,12 +80,12 @@ class LoRAFilter:
             lowrank.seen_through(factor, columns),
             change.to(columns),
         )
-        if self._strength is None:
+        if self.strength is None:
             return KroneckerMap(basis, joint_basis(lengths, seen, self._DAMPING), self._gain)(change)
         # One small system for each eigenvalue. Unlike a decomposition, that does not make the host wait.
         ridge = self._DAMPING * torch.eye(lengths.shape[1], dtype=lengths.dtype, device=lengths.device)
         values = basis.values if basis.rest is None else torch.cat([basis.values, basis.rest[:, None]], dim=1)
-        systems = lengths + ridge + self._strength * values[0, :, None, None] * (seen + ridge)
+        systems = lengths + ridge + self.strength * values[0, :, None, None] * (seen + ridge)
         maps = (lengths + ridge) @ torch.linalg.inv_ex(systems).inverse
         along = (basis.vectors.mT @ change).transpose(0, 1)
         if basis.rest is None:

@@ -16,6 +16,7 @@ from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.curvature.kronecker.layers import as_layer, factorable_layers
 from avalanche_subspace.steps.filtering import FilteringMethod, Kept
 from avalanche_subspace.steps.filters import DiagonalFilter, Filter, InputFilter
+from avalanche_subspace.steps.pull import Pull
 
 
 def as_thresholds(threshold: float | Sequence[float]) -> list[float]:
@@ -103,8 +104,8 @@ class GPM(FilteringMethod):
             fixed[name] = mask | grown(fixed.get(name, mask), mask.shape).to(mask)
         return {"layers": layers, "fixed": fixed}
 
-    def _make_filters(self) -> dict[str, Filter]:
-        filters: dict[str, Filter] = {}
+    def _make_filters(self) -> dict[str, Filter | Pull]:
+        filters: dict[str, Filter | Pull] = {}
         modules = self.weights.modules()
         for name, kept in self._kept.get("layers", {}).items():
             if not (whole := as_layer(modules.get(name), kept["bias"], kept["unit"])):

@@ -1,13 +1,15 @@
 """Keep later tasks out of the directions in which earlier ones are sharp."""
 
+import math
 import operator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_choice, check_counts, check_range, refuse_unused
-from avalanche_subspace._flat import grown
+from avalanche_subspace._flat import expanded, grown
+from avalanche_subspace._state import Saved
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.batches.loaders import Criterion, Data, Forward
 from avalanche_subspace.batches.objective import Objective
@@ -23,12 +25,17 @@ from avalanche_subspace.steps.filters import (
     KroneckerFilter,
     LoRAFilter,
 )
+from avalanche_subspace.steps.pull import DiagonalPull, KroneckerPull, LoRAPull, Pull
+
+# The pull's stiffness, alone and where a path follows.
+ALONE_STIFFNESS, STIFFNESS = 30.0, 3.0
+_USUAL_STRENGTH = 5.0
 
 
 def check_settings(
-    strength: float, projection: str, curvature: str, k: int, rank: int | None, fast_kernels: bool
+    strength: float | None, projection: str, curvature: str, k: int, rank: int | None, fast_kernels: bool
 ) -> None:
-    check_range(0, 1e12, strength=strength)
+    check_range(0, 1e12, strength=strength or 0)
     check_choice("projection", projection, ("soft", "hard"))
     check_choice("curvature", curvature, ("kronecker", "hessian"))
     check_counts(k=k, rank=1 if rank is None else rank)
@@ -40,14 +47,16 @@ class Protection(FilteringMethod):
     """Keep the curvature of past tasks, and take it out of each weight change.
 
     For each layer, the curvature is the mean of the tasks' output factors times the sum of their input
-    factors, each scaled to a mean eigenvalue of 1. Along an eigenvector with eigenvalue λ, a change is
-    divided by 1 + strength · λ. It acts on the change that the optimiser has made, so momentum, weight decay
-    and Adam all work. Kin are the online Laplace approximation of Ritter et al. (2018), and the natural
-    continual learning of Kao et al. (2021).
+    factors, each scaled to a mean eigenvalue of 1. By default, each step is followed by the pull of
+    ``Consolidation``, ten times as stiff and without its path. With a ``strength``, each change is filtered
+    instead: along an eigenvector with eigenvalue λ, it is divided by 1 + strength · λ. Both act on the change
+    that the optimiser has made, so momentum, weight decay and Adam all work. Kin are the online Laplace
+    approximation of Ritter et al. (2018), and the natural continual learning of Kao et al. (2021).
 
     Args:
         model: the model to protect. It may be compiled or wrapped in ``DistributedDataParallel``.
-        strength: more keeps old tasks better, and learns new ones more slowly.
+        strength: more keeps old tasks better, and learns new ones more slowly, so it needs tuning together
+            with the learning rate. A hard projection and the Hessian always filter, by default at 5.
         projection: ``"soft"``, as above, or ``"hard"``: directions with strength · λ > 1 are removed,
             and the rest pass whole.
         curvature: ``"kronecker"`` factors for each layer, or the ``"hessian"``'s top k eigenpairs.
@@ -79,7 +88,7 @@ class Protection(FilteringMethod):
         self,
         model: nn.Module,
         *,
-        strength: float = 5.0,
+        strength: float | None = None,
         projection: Literal["soft", "hard"] = "soft",
         curvature: Literal["kronecker", "hessian"] = "kronecker",
         k: int = 50,
@@ -98,6 +107,11 @@ class Protection(FilteringMethod):
         self.k = k
         self.fast_kernels = fast_kernels
         self.rank = rank
+        self.is_followed_by_path = False
+        self._default_strength: float | None = None
+        # Where the task began. They are made at the end of the one before, and filled in at the first step.
+        self._anchors: dict[str, Tensor] = {}
+        self._has_begun = False
 
     def remember(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -111,10 +125,51 @@ class Protection(FilteringMethod):
             criterion: ``criterion(outputs, targets)`` gives the loss whose Hessian is taken. By default it
                 is the output's own ``loss``, or else the cross-entropy.
         """
-        self._remember_batches(batches, forward, criterion)
+        self.remember_task(self.task_of(batches, forward, criterion), self._tasks)
+
+    def state_dict(self) -> Saved:
+        """What has been remembered, as plain data. ``torch.load(weights_only=True)`` opens it."""
+        anchors = dict(self._anchors) if self._has_begun else {}
+        return super().state_dict() | {"anchors": anchors, "default_strength": self._default_strength}
+
+    def restore(self, state: Saved) -> None:
+        self._anchors, self._default_strength = dict(state["anchors"]), state["default_strength"]
+        self._has_begun = bool(self._anchors)
+        super().restore(state)
+
+    def remember_task(self, task: Objective | Curvature, index: int) -> None:
+        super().remember_task(task, index)
+        self._has_begun = False
+
+    def before_step(self, optimizer: Any) -> None:
+        super().before_step(optimizer)
+        if self._kept and not self._has_begun:
+            live = self.weights.parameters()
+            held = set(map(id, self._held()))
+            self._anchors = {name: a for name, a in self._anchors.items() if id(live.get(name)) in held}
+            for name, anchor in self._anchors.items():
+                anchor.copy_(live[name].detach())
+            self._has_begun = True
+
+    @property
+    def _filter_strength(self) -> float | None:
+        """None if it pulls."""
+        if self.strength is not None:
+            return self.strength
+        can_pull = (self.projection, self.curvature) == ("soft", "kronecker")
+        return self._default_strength if can_pull else _USUAL_STRENGTH
+
+    def _filter(self, each: Filter | Pull) -> None:
+        if isinstance(each, Pull):
+            each.apply(self._before, self._stiffness())
+        else:
+            super()._filter(each)
+
+    def _stiffness(self) -> float:
+        return STIFFNESS if self.is_followed_by_path else ALONE_STIFFNESS
 
     def _gain(self, curvature: Tensor) -> Tensor:
-        scaled = self.strength * curvature
+        scaled = (_USUAL_STRENGTH if self._filter_strength is None else self._filter_strength) * curvature
         return 1 / (1 + scaled) if self.projection == "soft" else (scaled <= 1).to(scaled)
 
     def check(self) -> None:
@@ -158,28 +213,62 @@ class Protection(FilteringMethod):
             "diagonal": self._kept.get("diagonal", {}),
             "sizes": self._kept.get("sizes", {}),
         }
+        curvature.tasks = self._tasks
         return curvature
 
-    def _make_filters(self) -> dict[str, Filter]:
-        filters: dict[str, Filter] = {}
+    def _make_filters(self) -> dict[str, Filter | Pull]:
+        filters: dict[str, Filter | Pull] = {}
         curvature, adapters = (
             self._curvature(),
             adapters_of(self.weights, self.weights.chosen(self.parameters)),
         )
+        names, gain, strength = (
+            {id(p): name for name, p in self.weights.parameters().items()},
+            self._gain,
+            self._filter_strength,
+        )
+
+        # The layers' changes add up, and the square of a sum is at most their number times the sum of
+        # squares.
+        depth = max(len(curvature.balanced["layers"]), 1)
+
+        def anchor(parameter: Tensor) -> Tensor:
+            kept = self._anchors.get(name := names[id(parameter)])
+            fits = (
+                kept is not None
+                and self._has_begun
+                and (kept.shape, kept.dtype, kept.device)
+                == (parameter.shape, parameter.dtype, parameter.device)
+            )
+            self._anchors[name] = self._anchors[name] if fits else expanded(kept, parameter)
+            return self._anchors[name]
+
+        def reach(name: str, count: int) -> float:
+            """Times a step's length, it is about the change of an output that a random step would make."""
+            return depth * (curvature.size_of(name) / self._tasks / count) ** 0.5
+
         for name, whole in curvature.layers():
             trained = whole.only(lambda parameter: parameter.requires_grad and parameter.is_leaf)
-            if trained.layer.parameters:
-                filters[name] = KroneckerFilter(trained, self._gain)
+            count = math.prod(whole.layer.shape)
+            if trained.layer.parameters and strength is None:
+                filters[name] = KroneckerPull(trained, anchor, reach(name, count), gain)
+            elif trained.layer.parameters:
+                filters[name] = KroneckerFilter(trained, gain)
             for index, adapter in enumerate(adapters.get(name, ())):
                 of_weight = whole.only(partial(operator.is_, whole.layer.module.weight))
-                filters[f"{name}.lora.{index}"] = LoRAFilter(
-                    adapter, of_weight, self._gain, self.strength if self.projection == "soft" else None
+                filters[f"{name}.lora.{index}"] = (
+                    LoRAPull(adapter, of_weight, anchor, reach(name, count), gain)
+                    if strength is None
+                    else LoRAFilter(adapter, of_weight, gain, strength if self.projection == "soft" else None)
                 )
         for name, (parameters, shape, values) in curvature.diagonals():
             if any(parameter.requires_grad for parameter in parameters):
-                filters[name] = DiagonalFilter(parameters, self._gain(grown(values, shape)))
-        if hessian := top_hessian.make_filter(
-            self._kept.get("hessian", {}), self.weights, self.k, self._gain
-        ):
+                values = values if values.shape == shape else grown(values, shape)
+                filters[name] = (
+                    DiagonalPull(parameters, values, anchor, reach(name, shape.numel()), gain)
+                    if strength is None
+                    else DiagonalFilter(parameters, gain(values))
+                )
+        if hessian := top_hessian.make_filter(self._kept.get("hessian", {}), self.weights, self.k, gain):
             filters[""] = hessian
         return filters

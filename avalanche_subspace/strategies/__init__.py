@@ -1,10 +1,11 @@
-"""Class-incremental replay strategies that Avalanche lacks."""
+"""Class-incremental strategies that Avalanche lacks: three with replay, and three on frozen features."""
 
 from avalanche_subspace.host.faults import repair_checkpoints
 from avalanche_subspace.strategies.aanet import AANet
 from avalanche_subspace.strategies.dytox import DyTox
+from avalanche_subspace.strategies.frozen import FeCAM, NearestMean, StreamingLDA
 from avalanche_subspace.strategies.podnet import PODNet
 
-__all__ = ["AANet", "DyTox", "PODNet"]
+__all__ = ["AANet", "DyTox", "FeCAM", "NearestMean", "PODNet", "StreamingLDA"]
 
 repair_checkpoints()

@@ -57,7 +57,7 @@ def test_an_image_is_read_as_it_looks(tmp_path, image, suffix, options):
     ],
 )
 def test_an_ambiguous_image_names_the_setting_that_decides(tmp_path, image, suffix, setting):
-    with pytest.raises((ValueError, DataWarning), match=setting):
+    with pytest.raises(ValueError, match=setting):
         read(write(tmp_path, image, suffix))
 
 
@@ -72,14 +72,14 @@ def test_splits_are_not_taken_for_classes(tmp_path, splits):
 def test_what_is_left_out_or_doubtful_is_named(tmp_path):
     with pytest.warns(DataWarning, match="val is not used"):
         read(write(tmp_path / "a", splits=("train", "val", "test")))
-    with pytest.warns(DataWarning, match="give root and test_root"):
+    with pytest.raises(ValueError, match="give root and test_root"):
         read(write(tmp_path / "b", splits=("learn", "check")))
     assert read(tmp_path / "b" / "learn", test_root=tmp_path / "b" / "check").class_names == ["cat", "dog"]
     (write(tmp_path / "c") / "cat" / "phone.HEIC").touch()
-    with pytest.warns(DataWarning, match="phone.HEIC"):
+    with pytest.raises(ValueError, match=r"phone.HEIC"):
         read(tmp_path / "c")
     np.savez(tmp_path / "d.npz", x=np.eye(8), y=np.arange(8) % 2, x_test=np.eye(8))
-    with pytest.warns(DataWarning, match="x_test are not used"):
+    with pytest.raises(ValueError, match="x_test would not be used"):
         SplitNpz(tmp_path / "d.npz", 1)
 
 
@@ -135,3 +135,30 @@ def test_a_folder_for_each_domain_from_a_config(tmp_path, capsys, tasks):
     assert run(tmp_path, benchmark=benchmark, model=model, methods=methods, validation=0.3) == 0
     assert result(tmp_path / "out/a/seed-0")["scenario"] == ("task" if tasks else "domain") + "-incremental"
     assert "Domains, in order: photo, sketch" in capsys.readouterr().err
+
+
+def test_normalisation_does_not_look_at_later_experiences(tmp_path):
+    y = np.arange(40) % 2
+    np.savez(tmp_path / "a.npz", x=1.0 + 9 * y[:, None], y=y)
+    np.savez(tmp_path / "b.npz", x=20.0 + y[:, None], y=y)
+    split = SplitNpz(tmp_path / "a.npz", 2, fixed_class_order=[1, 0], normalize=True)
+    assert split.normalization == ([10], [1])
+    assert [all_samples(e.dataset)[0].unique().tolist() for e in split.test_stream] == [[0], [-9]]
+    assert DomainNpz(tmp_path, normalize=True).normalization == ([5.5], [4.5])
+    assert SplitNpz(tmp_path / "a.npz", 2, normalize=True, normalize_on="all").normalization == ([5.5], [4.5])
+    write(tmp_path / "images")
+    for file in (tmp_path / "images" / "dog").iterdir():
+        Image.new("RGB", (8, 8), "white").save(file)
+    assert (
+        SplitImageFolder(tmp_path / "images", 2, fixed_class_order=[1, 0], normalize=True).normalization[0]
+        == [1] * 3
+    )
+
+
+def test_linked_folders_are_followed_and_loops_refused(tmp_path):
+    write(tmp_path / "a"), write(tmp_path / "b")
+    (tmp_path / "a" / "cat" / "more").symlink_to(tmp_path / "b" / "cat")
+    assert "cat (5 + 1), dog (2 + 1)" in read(tmp_path / "a").findings[0]
+    (tmp_path / "a" / "dog" / "up").symlink_to(tmp_path / "a")
+    with pytest.raises(ValueError, match="a link to a folder that holds it"):
+        read(tmp_path / "a")

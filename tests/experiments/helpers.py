@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from avalanche_subspace.experiments.cli import main
 from avalanche_subspace.experiments.config.plan import Options, expand
 from avalanche_subspace.experiments.config.schema import load_config
+from avalanche_subspace.experiments.config.yaml_files import dump_yaml
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.check import check_names
 from avalanche_subspace.experiments.run.execute import execute
@@ -47,6 +48,7 @@ def run_here(folder, **changes):
     [only] = check_names(expand(load_config(write_config(folder, **changes))))
     output = OutputFolder(folder / "out")
     output.run(only.folder).path.mkdir(parents=True, exist_ok=True)
+    output.run(only.folder).config.write_text(dump_yaml(only.as_config()))
     execute(only, Options(output, changes.get("share_first_experience", False)))
     return output.run(only.folder)
 

@@ -229,7 +229,6 @@ def test_transforms_may_be_bare_names(tmp_path):
     ("overrides", "words"),
     [
         ([], None),
-        (["methods.LwF={}"], "method LwF names no strategy"),
         (["methods.ewc.optimizer.lr=1"], "optimizer.lr has no effect on ewc"),
         (["rank_by=average_accuracy"], "rank_by has no effect"),
         (["grid={model.width: [1, 2]}"], "shown with its test figures"),
@@ -251,3 +250,18 @@ def test_a_stored_config_with_its_defaults_reads_back_as_the_same_run(tmp_path, 
         list({r.method: r for r in expand(load_config(catalog.find_config(name)))}.values())
     ):
         assert runs_of(tmp_path, dump_yaml(run.as_config()))[0].in_force == run.in_force
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["methods.LwF={}"], "method LwF would train Naive"),
+        (["methods.ewc.optimizer.lr=1", "optimizer.lr=2"], "override optimizer.lr has no effect"),
+        (["methods.ewc.model.width=1", "grid={model.width: [1, 2]}"], "would replace that value"),
+        (["methods.ewc.criterion=MSELoss", "methods.ewc.strategy={type: SCR}"], "does not train with"),
+    ],
+)
+def test_settings_that_would_mislead_are_refused(tmp_path, overrides, words):
+    runs, changes = runs_of(tmp_path, CLEAN, *overrides), parse_overrides(overrides)
+    with pytest.raises(UsageError, match=words):
+        remarks(load_config(tmp_path / "config.yaml", changes), list(changes), runs)

@@ -1,5 +1,8 @@
 import csv
 import json
+import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -12,11 +15,13 @@ from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.experiments.run.recording import figures_of
 
 
-def store(output, method, seed, accuracy, *, grid=None, validation=None):
+def store(output, method, seed, accuracy, *, grid=None, validation=None, order=None):
     def figures(value):
         return figures_of([[0.9, 0.0], [value, value]], [10, 10])
 
-    folder = output / method / (str(len(list(output.rglob("seed-*")))) if grid else "") / f"seed-{seed}"
+    folder = (
+        output / method / (str(len(list(output.rglob("seed-*")))) if grid else "") / f"seed-{seed}-{order}"
+    )
     folder.mkdir(parents=True)
     (folder / "config.yaml").touch()
     origin = {"versions": {}, "commit": None, "hardware": {"device": "cpu", "processor": "any", "threads": 1}}
@@ -24,6 +29,7 @@ def store(output, method, seed, accuracy, *, grid=None, validation=None):
         "format_version": 1,
         "method": method,
         "seed": seed,
+        "order": order,
         "grid": grid or {},
         "seconds": 1.0,
         **origin,
@@ -71,10 +77,52 @@ def test_a_grid_is_ranked_on_validation_and_not_on_test(tmp_path):
     for seed in (0, 1):
         store(tmp_path, "a", seed, 0.987, grid={"lr": 1}, validation=0.4)
         store(tmp_path, "a", seed, 0.3, grid={"lr": 2}, validation=0.6)
-    store(tmp_path, "a", 0, 0.987, grid={"lr": "lost a seed"}, validation=0.9)
     assert main(["report", str(tmp_path)]) == 0
     assert rows(tmp_path)["a"]["grid"] == "lr=2"
     assert "98.7" not in (tmp_path / "report.md").read_text()
+
+
+def test_points_are_compared_on_the_runs_that_they_share(tmp_path):
+    for seed, score in enumerate((0.5, 0.9)):
+        store(tmp_path, "a", seed, 0.1, grid={"lr": 1}, validation=score)
+    store(tmp_path, "a", 0, 0.2, grid={"lr": 2}, validation=0.6)
+    assert main(["report", str(tmp_path)]) == 0
+    assert rows(tmp_path)["a"]["grid"] == "lr=2"
+    assert "the largest lr" in (tmp_path / "report.md").read_text()
+
+
+def test_class_orders_are_pooled_and_other_data_is_never_ranked(tmp_path):
+    for order, score in enumerate((0.5, 0.7)):
+        store(tmp_path, "a", 0, score, grid={"benchmark.seed": order}, validation=score)
+        store(tmp_path, f"b{order}", 0, score, grid={"benchmark.steps": 5}, validation=score)
+        store(tmp_path, f"b{order}", 0, score, grid={"benchmark.steps": 9}, validation=0.1)
+    assert main(["report", str(tmp_path)]) == 0
+    assert float(rows(tmp_path)["a"]["average_accuracy"]) == pytest.approx(0.6)
+    assert len((tmp_path / "table.csv").read_text().splitlines()) == 6
+
+
+def test_the_interval_is_over_the_orders_means(tmp_path):
+    base, gains = np.random.RandomState(0).rand(2, 3, 2) / 2
+    for (order, seed), value in np.ndenumerate(base):
+        store(tmp_path, "base", seed, value, order=order)
+        store(tmp_path, "better", seed, value + gains[order, seed], order=order)
+    assert main(["report", str(tmp_path), "--baseline", "base"]) == 0
+    low, high = ttest_rel((base + gains).mean(axis=1), base.mean(axis=1)).confidence_interval()
+    assert float(rows(tmp_path)["better"]["average_accuracy_difference_ci95"]) == pytest.approx(
+        (high - low) / 2
+    )
+    assert float(rows(tmp_path)["base"]["learning_accuracy"]) == pytest.approx((0.9 + base.mean()) / 2)
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
+def test_the_latex_table_marks_the_best_and_compiles_alone_and_in_a_paper(tmp_path):
+    store(tmp_path, "λ_é 日", 0, 0.5), store(tmp_path, "b", 0, 0.7)
+    assert main(["report", str(tmp_path)]) == 0
+    assert re.search(r"b & 1 & .textbf{70.00}.* 1 & 50.00", (tmp_path / "table.tex").read_text(), re.DOTALL)
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
+    for name in ("table", "paper"):
+        subprocess.run(["pdflatex", "-halt-on-error", name], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "figures" / "accuracy.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_users_text_stays_text(tmp_path):
@@ -89,14 +137,14 @@ def test_an_empty_folder_and_a_later_format_are_explained(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2
     assert "holds no runs" in capsys.readouterr().err
     store(tmp_path, "a", 0, 0.5)
-    (tmp_path / "a" / "seed-0" / "result.json").write_text('{"format_version": 99}')
+    (tmp_path / "a" / "seed-0-None" / "result.json").write_text('{"format_version": 99}')
     assert main(["report", str(tmp_path)]) == 2
     assert "Upgrade" in capsys.readouterr().err
 
 
 def test_the_accuracy_figure_weighs_a_large_experience_by_its_samples():
     result = figures_of([[0.9, 0.0], [0.8, 0.4]], [30, 10])
-    (_, _, overall), _ = _accuracy_figures([Variant("method", "", results={0: result})])
+    (_, _, overall), _ = _accuracy_figures([Variant("method", {}, results={("", 0): result})])
     assert list(overall.axes[0].lines[0].get_ydata()) == pytest.approx([90, 70])
 
 

@@ -45,6 +45,12 @@ def test_a_shared_first_experience_is_not_trained_again(tmp_path):
 def test_a_finished_model_gives_its_outputs(method):
     x = torch.cat([all_samples(experience.dataset)[0] for experience in tiny_images.stream().test_stream])
     model = load_model(STORED / "finished" / method / "seed-0")
+    if method == "bic":  # That release left out the bias layer.
+        y = torch.cat([all_samples(experience.dataset)[1] for experience in tiny_images.stream().test_stream])
+        scored = load_results(STORED / "finished").set_index("method")["final_accuracy"]["bic"]
+        assert (model(x).argmax(dim=1) == y).double().mean() == pytest.approx(scored)
+        assert not torch.equal(model(x), model.model(x))
+        model = model.model
     assert_same(model(x, 0) if method == "heads" else model(x), read(STORED / "finished-outputs.pt")[method])
 
 

@@ -1,5 +1,6 @@
 """Bases in which Kronecker factors are diagonal, and functions of their product."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -88,6 +89,12 @@ class KroneckerMap:
             right.spectrum(),
         )
         self._gains = gain(left_values[:, :, None] * right_values[:, None, :])
+
+    def then(self, gain: Gain) -> "KroneckerMap":
+        """The map whose gains are ``gain`` of this one's."""
+        other = copy.copy(self)
+        other._gains = gain(self._gains)
+        return other
 
     def passing_share(self, rows: int, columns: int) -> float:
         """The mean gain over all directions of a matrix of this size."""

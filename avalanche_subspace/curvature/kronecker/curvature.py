@@ -1,8 +1,10 @@
 """The one owner of old tasks' curvature. Every method reads it here."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,7 +23,7 @@ from avalanche_subspace.curvature.kronecker import factors, lowrank, measuring
 from avalanche_subspace.curvature.kronecker.bases import Basis, eigenbasis
 from avalanche_subspace.curvature.kronecker.factors import Factors
 from avalanche_subspace.curvature.kronecker.layers import Layer, as_layer
-from avalanche_subspace.curvature.kronecker.layers.lora import merged
+from avalanche_subspace.curvature.kronecker.layers.lora import adapters_of, merged
 from avalanche_subspace.curvature.kronecker.lowrank import RANK, Factor
 from avalanche_subspace.curvature.kronecker.moments import Moments
 
@@ -239,6 +241,59 @@ class Curvature:
             if name in groups:
                 parameters, shape = groups[name]
                 yield name, DiagonalCurvature(parameters, shape, values.to(parameters[0].device))
+
+    def size_of(self, name: str) -> float:
+        """The true mean eigenvalue of a layer or a diagonal for one output, summed over the tasks."""
+        sizes = self.balanced["sizes"]
+        return sizes[name] if name in sizes else self.weights.with_copies(sizes)[name]
+
+    @torch.no_grad()
+    def rough_change(self, earlier: Mapping[str, Tensor]) -> float:
+        """The mean squared change of an output of a task since these weights, by the balanced factors."""
+        names, total = {id(p): name for name, p in self.weights.parameters().items()}, 0.0
+        adapters = adapters_of(self.weights, self.weights.chosen(self.parameters))
+
+        def way(parameter: Tensor) -> Tensor:
+            return widened(parameter) - earlier[names[id(parameter)]]
+
+        for name, each in self.layers():
+            matrix = each.layer.join([way(parameter) for parameter in each.layer.parameters])
+            for a in adapters.get(name, ()):
+                (down, up), (of_down, of_up) = (
+                    [f(p).flatten(1) for p in (a.down, a.up)] for f in (widened, way)
+                )
+                matrix[:, :, each.layer.bias :] += a.scale * (of_up @ (down - of_down) + up @ of_down)
+            total += (
+                lowrank.squared_norm(matrix, each.outputs, each.inputs).item()
+                * self.size_of(name)
+                / each.tasks
+            )
+        for name, (parameters, shape, values) in self.diagonals():
+            squares = flatten(map(way, parameters)).view(shape)[shared_corner(shape, values.shape)].square_()
+            total += (squares * values).sum().item() * self.size_of(name) / self.tasks
+        return total / self.tasks
+
+    def on_adapters(self) -> "Curvature":
+        """With factors for each LoRA's two matrices, as if the other stayed as it is now."""
+        layers, names = (
+            dict(self.balanced["layers"]),
+            {id(p): n for n, p in self.weights.parameters().items()},
+        )
+        adapters = adapters_of(self.weights, self.weights.chosen(self.parameters))
+        for name, whole in self.layers():
+            kept = whole.only(partial(operator.is_, whole.layer.module.weight))
+            for adapter in adapters.get(name, ()):
+                down, up = (widened(p.detach()).flatten(1)[None] for p in (adapter.down, adapter.up))
+                of_down = lowrank.seen_through(kept.outputs, up), kept.inputs
+                of_up = kept.outputs, lowrank.seen_through(kept.inputs, down.mT)
+                for matrix, sides in ((adapter.down, of_down), (adapter.up, of_up)):
+                    outputs, inputs = map(lowrank.normalised, sides)
+                    layers[names[id(matrix)].removesuffix(".weight")] = factors.LayerFactors(
+                        bias=False, unit=1.0, count=1, outputs=outputs, inputs=inputs, mean=None
+                    )
+        view = self.seen_from(self.weights)
+        view.balanced = self.balanced | {"layers": layers}
+        return view
 
     def _factors(self, scaled: bool) -> Factors:
         kept = self.scaled if scaled else self.balanced

@@ -1,14 +1,16 @@
-"""From a config to its runs: methods × grid points × seeds."""
+"""From a config to its runs: methods × grid points × orders × seeds."""
 
 import copy
 import hashlib
 import itertools
 import json
 import math
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
@@ -18,6 +20,7 @@ from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.records import Inputs, Point
 
 MAX_RUNS = 2000
+ORDER_KEYS = {"benchmark.seed", "benchmark.fixed_class_order", "benchmark.shuffle"}
 _MAX_FOLDER_NAME = 120
 
 
@@ -31,11 +34,13 @@ class Run:
     point: Point = field(default_factory=dict)
     in_force: Settings | None = None
     inputs: Inputs = field(default_factory=Inputs)
+    order: int | None = None
 
     @property
     def folder(self) -> Path:
         """Relative to the output folder."""
-        return Path(self.method, point_folder(self.point), f"seed-{self.seed}")
+        order = "" if self.order is None else f"-order-{self.order}"
+        return Path(self.method, point_folder(self.point), f"seed-{self.seed}{order}")
 
     def as_config(self) -> Arguments:
         """A config that holds this run alone."""
@@ -43,7 +48,8 @@ class Run:
             threads=self.settings.threads
         ).model_dump()
         method = {"strategy": shared.pop("strategy"), "plugins": shared.pop("plugins")}
-        return shared | {"methods": {self.method: method}, "seeds": [self.seed]}
+        orders = {} if self.order is None else {"orders": [self.order]}
+        return shared | {"methods": {self.method: method}, "seeds": [self.seed]} | orders
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,17 @@ class Options:
     progress_bars: bool = False
     jobs: int = 1
     processes: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Runs that are left, submitit's ``executor`` if there is one, and what has failed in planning."""
+
+    runs: list[Run]
+    options: Options
+    executor: Any = None
+    is_search: bool = False
+    failures: list[str] = field(default_factory=list)
 
 
 def digest(data: Any) -> str:
@@ -72,7 +89,12 @@ def point_folder(point: Point) -> str:
 
 def expand(config: Config) -> list[Run]:
     """Seed by seed, so that a sweep cut short has compared every method."""
-    count = len(config.seeds) * sum(_size(config.grid) * _size(m.grid) for m in config.methods.values())
+    orders: list[int | None] = [*config.orders] or [None]
+    count = (
+        len(config.seeds)
+        * len(orders)
+        * sum(_size(config.grid) * _size(m.grid) for m in config.methods.values())
+    )
     if count > MAX_RUNS:
         raise UsageError(f"The methods, grid and seeds make {count:,} runs, and the limit is {MAX_RUNS:,}")
     variants = []
@@ -80,6 +102,10 @@ def expand(config: Config) -> list[Run]:
         for shared, own in itertools.product(_points(config.grid), _points(method.grid)):
             if twice := shared.keys() & own.keys():
                 raise UsageError(f"methods.{name}.grid: {twice.pop()} is in the shared grid too")
+            if (config.orders or config.search) and (keys := sorted(ORDER_KEYS & (shared | own).keys())):
+                raise UsageError(
+                    f"In the grid of method {name}, {keys[0]} is a class order. List those in orders."
+                )
             settings = config.settings(name).model_dump()
             try:
                 for key, value in (shared | own).items():
@@ -88,7 +114,38 @@ def expand(config: Config) -> list[Run]:
                 variants.append((name, validated(Settings, settings), shared | own))
             except UsageError as error:
                 raise UsageError(f"In the grid of method {name}, {error}") from error
-    return [Run(name, seed, settings, point) for seed in config.seeds for name, settings, point in variants]
+    return [
+        Run(name, seed, _in_order(settings, order), point, order=order)
+        for seed, order in itertools.product(config.seeds, orders)
+        for name, settings, point in variants
+    ]
+
+
+def _in_order(settings: Settings, order: int | None) -> Settings:
+    if order is not None and settings.benchmark.get("fixed_class_order") is not None:
+        raise UsageError("orders has no effect beside benchmark.fixed_class_order. Give one of the two.")
+    return settings if order is None else settings.but(benchmark=settings.benchmark | {"seed": order})
+
+
+def parts_of(point: Point) -> tuple[Point, Point, Point]:
+    """What may be ranked, what chooses the class order, and what else changes the data."""
+    parts: tuple[Point, Point, Point] = {}, {}, {}
+    for key, value in point.items():
+        is_data = key.partition(".")[0] in ("benchmark", "validation", "shortened")
+        parts[1 if key in ORDER_KEYS else 2 if is_data else 0][key] = value
+    return parts
+
+
+def point_in(folder_name: str) -> Point:
+    """The way back from ``point_folder``."""
+    point = {}
+    for key, _, text in (
+        part.partition("=") for part in re.split(r",(?=[\w.]+=)", unquote(folder_name)) if part
+    ):
+        point[key] = text
+        with suppress(ValueError):
+            point[key] = json.loads(text)
+    return point
 
 
 def _refuse_masked(key: str, settings: Arguments) -> None:

@@ -6,7 +6,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from avalanche_subspace._state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
@@ -29,6 +37,12 @@ def _no_booleans(value: Any) -> Any:
     return value
 
 
+def _distinct(seeds: list[int]) -> list[int]:
+    if len(set(seeds)) < len(seeds):
+        raise ValueError("a seed is given twice")
+    return seeds
+
+
 # The name of a class or function under "type", and its arguments.
 Spec = dict[str, Any]
 # A bare name stands for one with no arguments.
@@ -42,6 +56,8 @@ Grids = Annotated[list[dict[str, Values]], BeforeValidator(_listed)]
 Text = Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_no_booleans)]
+Seeds = Annotated[list[Seed], BeforeValidator(_listed), AfterValidator(_distinct)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_booleans)]
 
 
 class _Section(BaseModel):
@@ -52,6 +68,17 @@ class EarlyStopping(_Section):
     patience: Count
     metric: Literal["loss", "accuracy"] = "loss"
     margin: Annotated[float, Field(ge=0), BeforeValidator(_no_booleans)] = 0.0
+
+
+class Shortened(_Section):
+    share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_booleans)] = 1.0
+    experiences: Count | None = None
+
+
+class Search(Shortened):
+    seeds: Seeds = []
+    orders: Seeds = []
+    validation: Share = 0.0
 
 
 class _Steps(_Section):
@@ -84,13 +111,18 @@ class _Shared(_Steps):
         {"type": "accuracy_metrics", "epoch": True, "stream": True},
         {"type": "loss_metrics", "epoch": True, "stream": True},
     ]
-    validation: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_booleans)] = 0.0
+    validation: Share = 0.0
+    shortened: Shortened | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     threads: Count | None = None
     bfloat16: bool = False
     compile: bool = False
     loggers: Components = []
     forward_transfer: bool = False
+
+    @property
+    def logs_to_csv(self) -> bool:
+        return any(str(spec.get("type")).endswith("CSVLogger") for spec in self.loggers)
 
 
 class Settings(_Shared):
@@ -113,7 +145,7 @@ MACHINE_KEYS = {"device", "threads", "loggers"}
 # Arguments that change what is shown, checked or held at once, and no weight.
 IDLE_ARGUMENTS = {"progress", "verify", "verbose", "eval_mb_size"}
 # CSVLogger writes a 0 for each of these that is not measured.
-_CSV_METRICS = [
+CSV_METRICS = [
     {"type": "accuracy_metrics", "epoch": True, "experience": True, "stream": True},
     {"type": "loss_metrics", "epoch": True, "experience": True, "stream": True},
     {"type": "forgetting_metrics", "experience": True},
@@ -148,8 +180,15 @@ class Config(_Shared):
             beaten its best validation ``loss`` or ``accuracy`` by the margin, and keeps that best epoch.
         forward_transfer: whether to evaluate the untrained model too, and report forward transfer.
         seeds: the training seeds.
+        orders: values of ``benchmark.seed``. Every seed runs on each, and the table pools them.
+        search: ``{seeds, orders, share, experiences, validation}``. The grids run on these alone, by default
+            on the first seed and order, and each method's winner then runs on the table's. Its own
+            ``validation`` holds samples out of the search only.
+        shortened: ``{share, experiences}``. Runs train on that share of each class, and on the first
+            experiences.
         grid: lists of values by dotted key. Each method runs at every combination of this grid and its own.
-            A list of grids runs one after another.
+            A list of grids runs one after another. Keys of the data are never ranked: class orders are
+            pooled, and any other gets a row for each value.
         validation: the share of each class's training samples to hold out.
         rank_by: the validation figure that ranks a grid's points.
         baseline: the method that paired differences are taken from. Of a list, each serves the methods
@@ -170,7 +209,9 @@ class Config(_Shared):
     cost: Text = ""
     notes: Text = ""
     methods: Annotated[dict[str, Annotated[Method, BeforeValidator(lambda v: v or {})]], Field(min_length=1)]
-    seeds: Annotated[list[Seed], BeforeValidator(_listed), Field(min_length=1)] = [0]
+    seeds: Annotated[Seeds, Field(min_length=1)] = [0]
+    orders: Seeds = []
+    search: Search | None = None
     grid: Grids = []
     baseline: Annotated[list[str], BeforeValidator(_listed)] = []
     rank_by: Literal["average_accuracy", "average_incremental_accuracy"] = "average_accuracy"
@@ -190,18 +231,24 @@ class Config(_Shared):
             raise ValueError("two names differ only in case, and would share a folder on some systems")
         return methods
 
-    @field_validator("seeds")
-    @classmethod
-    def _seeds_are_distinct(cls, seeds: list[int]) -> list[int]:
-        if len(set(seeds)) < len(seeds):
-            raise ValueError("a seed is given twice")
-        return seeds
+    def for_search(self) -> Self:
+        assert self.search
+        own, short = self.search, Shortened(share=self.search.share, experiences=self.search.experiences)
+        if not (validation := own.validation or self.validation):
+            raise UsageError(
+                "search: it ranks on held-out training data. Set validation, for example to 0.1."
+            )
+        changes = {"seeds": own.seeds or self.seeds[:1], "orders": own.orders or self.orders[:1]}
+        shortened = self.shortened if short == Shortened() else short
+        return self.model_copy(
+            update=changes | {"validation": validation, "shortened": shortened, "search": None}
+        )
 
     def settings(self, method: str) -> Settings:
         """A method's sections add to the shared ones, or replace them if they name a type."""
         merged = self.model_dump(include=set(_Shared.model_fields))
         if "metrics" not in self.model_fields_set and self.logs_to_csv:
-            merged["metrics"] = [dict(spec) for spec in _CSV_METRICS]
+            merged["metrics"] = [dict(spec) for spec in CSV_METRICS]
         for key, own in self.methods[method].model_dump(exclude={"grid"}).items():
             if key in _Steps.model_fields:
                 merged[key] = own if key in self.methods[method].model_fields_set else merged[key]
@@ -210,10 +257,6 @@ class Config(_Shared):
             else:
                 merged[key] = own if key == "plugins" or "type" in own else merged.get(key, {}) | own
         return validated(Settings, merged)
-
-    @property
-    def logs_to_csv(self) -> bool:
-        return any(str(spec.get("type")).endswith("CSVLogger") for spec in self.loggers)
 
 
 def load_config(source: Path | Arguments, overrides: Point | None = None) -> Config:
@@ -255,7 +298,8 @@ def _explain(section: Any, problem: Any) -> str:
     place = problem["loc"]
     key = ".".join(map(str, place))
     if problem["type"] == "extra_forbidden":
-        owner = EarlyStopping if "early_stopping" in place[:-1] else Method if len(place) > 1 else section
+        inner = {"early_stopping": EarlyStopping, "search": Search, "shortened": Shortened}
+        owner = inner.get(place[-2], Method) if len(place) > 1 else section
         return f"{key}: {unknown('key', place[-1], owner.model_fields)}"
     if problem["type"] == "missing":
         return f"{key}: this key is required"

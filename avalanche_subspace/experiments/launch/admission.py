@@ -55,24 +55,31 @@ def refuse_other_settings(output: OutputFolder, runs: list[Run], inspected: Sequ
 def with_recorded_defaults(output: OutputFolder, runs: list[Run]) -> list[Run]:
     """A method that began under a default which has changed since goes on with it, in new seeds too."""
     began: dict[str, list[Spec]] = {}
+    benchmark: Spec = {}
     for folder in filter(RunFolder.has_started, output.runs()):
         if (method := output.place_of(folder).parts[0]) not in began:
-            began[method] = next(iter(load_config(folder.config).methods.values())).plugins
+            config = load_config(folder.config)
+            began[method], benchmark = next(iter(config.methods.values())).plugins, config.benchmark
     result = []
     for run in runs:
-        plugins = [dict(spec) for spec in run.settings.plugins]
-        for spec, recorded in zip(plugins, began.get(run.method, ()), strict=False):
+        specs = [dict(spec) for spec in (run.settings.benchmark, *run.settings.plugins)]
+        for spec, recorded in zip(specs, [benchmark, *began.get(run.method, ())], strict=False):
             for key, value in _earlier_defaults(
-                recorded if recorded["type"] == spec.get("type") else {}
+                recorded if recorded.get("type") == spec.get("type") else {}
             ).items():
                 if recorded.get(key, value) == value:
                     spec.setdefault(key, value)
-        result.append(replace(run, settings=run.settings.but(plugins=plugins)))
+        result.append(replace(run, settings=run.settings.but(benchmark=specs[0], plugins=specs[1:])))
     return result
 
 
 def _earlier_defaults(spec: Spec) -> Spec:
-    return _migration.EARLIER_DEFAULTS.get(str(spec.get("type")).removeprefix("avalanche_subspace."), {})
+    home, _, name = str(spec.get("type")).replace(":", ".").rpartition(".")
+    return (
+        _migration.earlier_defaults(name, spec)
+        if home.partition(".")[0] in ("", "avalanche_subspace")
+        else {}
+    )
 
 
 def _completed(old: Settings, new: Settings, method: str) -> Settings:
@@ -87,7 +94,8 @@ def _completed(old: Settings, new: Settings, method: str) -> Settings:
             with suppress(ValueError, TypeError):
                 arguments = without_unused(kind, arguments)
         plugins.append({"type": spec["type"]} | arguments)
-    return with_defaults(checked_settings(old.but(plugins=plugins), method))
+    benchmark = _earlier_defaults(old.benchmark) | old.benchmark
+    return with_defaults(checked_settings(old.but(benchmark=benchmark, plugins=plugins), method))
 
 
 def _named(value: Any) -> set[str]:
@@ -102,11 +110,15 @@ def _changed_settings(folder: RunFolder, place: Path, run: Run, is_planned: bool
     [method] = config.methods
     assert run.in_force
     old, new = config.settings(method).model_dump(), run.in_force.model_dump()
-    keys = set(new) - MACHINE_KEYS if method == run.method else {"benchmark", "validation"}
+    keys = set(new) - MACHINE_KEYS if method == run.method else {"benchmark", "validation", "shortened"}
     # What an earlier method names may be gone by now.
     old = new | {key: old[key] for key in keys}
     with suppress(UsageError):
         old = _completed(Settings(**old), run.in_force, method).model_dump()
+    if bool(config.orders) != (run.order is not None):
+        yield f"{method} ran {'with' if config.orders else 'without'} orders"
+    elif config.orders:
+        new["benchmark"]["seed"] = old["benchmark"]["seed"]
     for key in () if is_planned else run.point:
         for alias in (
             key,
@@ -138,6 +150,7 @@ def _changed_inputs(folder: RunFolder, place: Path, inspected: Sequence[Run]) ->
     for run in inspected:
         varies_data = any(key.startswith("benchmark") for key in run.point)
         is_comparable = run.folder.parent == place or not (varies_data or "benchmark" in place.name)
+        is_comparable &= run.folder.name.partition("-order-")[2] == folder.path.name.partition("-order-")[2]
         if is_comparable and run.inputs.get("data", old["data"]) != old["data"]:
             changes.append("the data has changed since that run began")
         changes += [

@@ -15,7 +15,7 @@ from avalanche.logging import BaseLogger
 from avalanche.models import IncrementalClassifier, avalanche_forward
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from avalanche.training import DER, SCR, ICaRL, StreamingLDA
-from avalanche.training.plugins import GEMPlugin
+from avalanche.training.plugins import EarlyStoppingPlugin, GEMPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
 
 from avalanche_subspace._memory import JOBS_VARIABLE
@@ -23,17 +23,18 @@ from avalanche_subspace._state import PlainState
 from avalanche_subspace.batches.outputs import logits_of
 from avalanche_subspace.batches.sampling import spread
 from avalanche_subspace.datasets.splits import DataWarning
+from avalanche_subspace.experiments.config.components import signature, target_of
 from avalanche_subspace.experiments.config.keypaths import get_value
 from avalanche_subspace.experiments.config.plan import Run, digest, point_label
 from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.config.settings import checked_settings, with_defaults
 from avalanche_subspace.experiments.errors import UsageError, blaming
-from avalanche_subspace.experiments.launch.fingerprints import inputs_of_data, users_files
 from avalanche_subspace.experiments.records import Inputs
 from avalanche_subspace.experiments.run import checkpoint
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device, device_among
 from avalanche_subspace.experiments.run.evaluation import evaluate
-from avalanche_subspace.experiments.run.streams import Streams, build_streams
+from avalanche_subspace.experiments.run.fingerprints import inputs_of_data, sampled_inputs, users_files
+from avalanche_subspace.experiments.run.streams import Streams, streams_of
 from avalanche_subspace.host.batches import read_batch
 from avalanche_subspace.host.faults import has_plugin
 from avalanche_subspace.host.splitting import refuse_unsplittable
@@ -46,6 +47,11 @@ def check_names(runs: list[Run]) -> list[Run]:
     """The runs, with their settings and grid values converted to the types that they are used as."""
     result = []
     for run in runs:
+        benchmark = target_of(run.settings.benchmark, "benchmark", "benchmark")
+        if run.order is not None and "seed" not in signature(benchmark)[0] and not signature(benchmark)[1]:
+            raise UsageError(
+                f"orders: {run.settings.benchmark['type']} has no seed that could change its order"
+            )
         settings = checked_settings(run.settings, run.method)
         point = {key: get_value(settings.model_dump(), key) for key in run.point}
         result.append(replace(run, settings=settings, point=point, in_force=with_defaults(settings)))
@@ -72,16 +78,19 @@ def try_building(
     by_data: dict[str, list[Run]] = {}
     for run in runs:
         checked_settings(run.settings, run.method)  # It imports the user's modules, for their digests.
-        by_data.setdefault(digest([run.settings.benchmark, run.settings.validation]), []).append(run)
+        by_data.setdefault(
+            digest([run.settings.model_dump(include={"benchmark", "validation", "shortened"})]), []
+        ).append(run)
     inputs: dict[Path, Inputs] = {}
     lines: list[str] = []
+    orders: dict[Path, str] = {}
     for group in by_data.values():
-        spec, validation = group[0].settings.benchmark, group[0].settings.validation
+        spec = group[0].settings.benchmark
         variants = {digest(run.settings.model_dump()): run for run in group if run.folder not in finished}
         try:
             with blaming("benchmark"), warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", DataWarning)
-                streams = build_streams(spec, validation)
+                streams = streams_of(group[0].settings)
                 data = inputs_of_data(streams, spec)
         except UsageError:
             if variants:
@@ -89,6 +98,8 @@ def try_building(
             continue  # Finished runs do not need their data.
         lines += _findings(spec["type"], streams)
         lines += [f"note: {each.message}" for each in caught if each.category is DataWarning]
+        if group[0].order is not None:
+            orders |= dict.fromkeys((run.folder for run in group), digest([data, sampled_inputs(streams)]))
         inputs |= {run.folder: data | {"files": users_files()} for run in group}
         for run in variants.values():
             try:
@@ -98,7 +109,13 @@ def try_building(
                 raise UsageError(
                     f"In method {run.method} {point_label(run.point)}".strip() + f", {error}"
                 ) from error
+    _refuse_equal_orders(runs, orders)
     return [replace(run, inputs=inputs.get(run.folder, {})) for run in runs], list(dict.fromkeys(lines))
+
+
+def _refuse_equal_orders(runs: list[Run], streams: dict[Path, str]) -> None:
+    if len({run.order for run in runs if run.folder in streams}) > 1 and len(set(streams.values())) == 1:
+        raise UsageError("orders: they all give the same stream. Is the benchmark's shuffle off?")
 
 
 def _findings(name: str, streams: Streams) -> Iterator[str]:
@@ -165,6 +182,11 @@ def _check_splitting(strategy: Any, settings: Settings, processes_here: int | No
 def _check_needs(strategy: Any, settings: Settings) -> None:
     if has_plugin(strategy, GEMPlugin) and not importlib.util.find_spec("quadprog"):
         raise UsageError("GEM needs the solver quadprog: install avalanche-subspace with the extra [gem]")
+    if has_plugin(strategy, EarlyStoppingPlugin):
+        raise UsageError(
+            "plugins: EarlyStoppingPlugin would stop on the test set. Use the keys early_stopping and "
+            "validation."
+        )
     has_own_steps = isinstance(strategy, SupervisedMetaLearningTemplate | StreamingLDA)
     for key, unset in (("clip_gradient_norm", None), ("accumulate", 1)):
         if has_own_steps and getattr(settings, key) != unset:

@@ -6,12 +6,11 @@ import sys
 import tempfile
 import traceback
 import uuid
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from avalanche_subspace._memory import JOBS_VARIABLE
 from avalanche_subspace.experiments import storage
-from avalanche_subspace.experiments.config.plan import Options, Run
+from avalanche_subspace.experiments.config.plan import Options, Plan, Run
 from avalanche_subspace.experiments.errors import UsageError, describe
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.workers import Failure, end_with_parent, ended_with
@@ -62,20 +61,21 @@ def launch(run: Run, options: Options, slot: int = 0) -> Failure | None:
     return None
 
 
-def run_together(planning: AbstractContextManager[tuple[list[Run], Options, Any]]) -> bool:
+def run_together(plans: Generator[Plan, None, None]) -> bool:
     """Under torchrun, the first process plans, and all do each run. Returns whether this is the first."""
-    with joined_processes() as team, ExitStack() as stack:
-        plan: Any = None
-        if team.rank == 0:
-            try:
-                plan = stack.enter_context(planning)
-            except UsageError as error:
-                plan = error
-        if isinstance(plan := team.copied(plan), UsageError):
-            raise plan
-        runs, options, _ = plan
-        for run in runs:
-            take_part(team, run, replace(options, processes=int(os.environ["LOCAL_WORLD_SIZE"])))
+
+    def following() -> Plan | UsageError | None:
+        try:
+            return next(plans, None) if team.rank == 0 else None
+        except UsageError as error:
+            return error
+
+    with joined_processes() as team, closing(plans):
+        while plan := team.copied(following()):
+            if isinstance(plan, UsageError):
+                raise plan
+            for run in plan.runs:
+                take_part(team, run, replace(plan.options, processes=int(os.environ["LOCAL_WORLD_SIZE"])))
     return team.rank == 0
 
 

@@ -20,7 +20,18 @@ from avalanche_subspace.metrics.formulas import seen_accuracies
 MAX_LINES = 20
 MAX_PANELS = 20
 TITLE_WIDTH = 55
-_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "pdf.fonttype": 42,
+}
+
+_FORMATS: Any = {
+    "png": {"dpi": 110, "bbox_inches": "tight"},
+    "pdf": {"bbox_inches": "tight", "metadata": {"CreationDate": None}},
+}
 
 Drawn = tuple[str, str, Figure]
 
@@ -34,8 +45,10 @@ def draw_figures(variants: Sequence[Variant]) -> Iterator[tuple[str, str, bytes]
             shown = variants[page * size : (page + 1) * size]
             for name, title, figure in (*_accuracy_figures(shown), *_curve_figures(shown)):
                 figure.suptitle(title := f"{title}, part {page + 1} of {pages}" if pages > 1 else title)
-                figure.savefig(content := io.BytesIO(), dpi=110, bbox_inches="tight")
-                yield f"figures/{name}{f'-{page + 1}' * bool(page)}.png", title, content.getvalue()
+                for kind, options in _FORMATS.items():
+                    figure.savefig(content := io.BytesIO(), format=kind, **options)
+                    figure.set_layout_engine("none")  # Laying it out takes most of the time.
+                    yield f"figures/{name}{f'-{page + 1}' * bool(page)}.{kind}", title, content.getvalue()
 
 
 def _line_style(index: int) -> dict[str, str]:
@@ -96,7 +109,7 @@ def _accuracy_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
     overall, [axes] = _panels(1, 1, (6.5, 3), "after experience", "test accuracy (%)")
     each, panels = _panels(len(tasks), 5, (2.2, 1.8), "after experience", "test accuracy (%)")
     for index, (variant, matrix) in enumerate(zip(variants, matrices, strict=True)):
-        joint = not variant.by_seed("average_incremental_accuracy")
+        joint = not variant.by_draw("average_incremental_accuracy")
         seen = np.array([_seen(result, joint) for result in variant.results.values()])
         _plot_seeds(axes, 0, seen, joint, variant.label, index)
         for task, panel in zip(tasks, panels, strict=True):
@@ -112,7 +125,7 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
     logs = {}
     for index, variant in enumerate(variants):
         path = variant.first.scalars
-        if path.exists() and variant.by_seed("average_incremental_accuracy"):
+        if path.exists() and variant.by_draw("average_incremental_accuracy"):
             logs[index, variant.label] = storage.read_json(path)
 
     for name, title, prefix in (

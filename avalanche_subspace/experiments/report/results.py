@@ -10,25 +10,34 @@ from scipy.special import stdtrit
 
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.keypaths import differences
-from avalanche_subspace.experiments.config.plan import point_label
+from avalanche_subspace.experiments.config.plan import ORDER_KEYS, parts_of, point_label
 from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
-from avalanche_subspace.experiments.records import Result
+from avalanche_subspace.experiments.records import Point, Result
+from avalanche_subspace.metrics.formulas import learning_accuracy
 
-_OF_A_COMPARISON = ("benchmark", "validation")
+_OF_A_COMPARISON = ("benchmark", "validation", "shortened")
 _OF_A_METHOD = (*_OF_A_COMPARISON, "model", "optimizer", "scheduler", "criterion", "training", "methods")
+
+
+# What pairs two runs: the class order, which is empty if there is only one, and the seed.
+Draw = tuple[str, int]
 
 
 @dataclass
 class Variant:
-    """A method at one grid point: its results and folders, by seed."""
+    """A method at one grid point, with the class orders pooled: its results and folders, by draw."""
 
     method: str
-    point: str
-    results: dict[int, Result] = field(default_factory=dict)
-    folders: dict[int, RunFolder] = field(default_factory=dict)
+    values: Point
+    results: dict[Draw, Result] = field(default_factory=dict)
+    folders: dict[Draw, RunFolder] = field(default_factory=dict)
+
+    @property
+    def point(self) -> str:
+        return point_label(self.values)
 
     @property
     def label(self) -> str:
@@ -38,39 +47,53 @@ class Variant:
     def first(self) -> RunFolder:
         return self.folders[min(self.folders)]
 
-    def by_seed(self, *keys: str) -> dict[int, float]:
-        """The figure under these nested keys, for the seeds that have it."""
-        values: dict[int, Any] = dict(sorted(self.results.items()))
+    def by_draw(self, *keys: str) -> dict[Draw, float]:
+        """The figure under these nested keys, for the runs that have it."""
+        values: dict[Draw, Any] = dict(sorted(self.results.items()))
         for key in keys:
-            values = {seed: value[key] for seed, value in values.items() if value.get(key) is not None}
+            values = {draw: value[key] for draw, value in values.items() if value.get(key) is not None}
         return values
 
 
-def load_variants(output: OutputFolder) -> list[Variant]:
-    """In the config's order."""
-    if not output.runs():
+def without_order(point: Point) -> Point:
+    return {key: value for key, value in point.items() if key not in ORDER_KEYS}
+
+
+def require_runs(output: OutputFolder) -> None:
+    if not output.runs() and not output.search.runs():
         inner = ", ".join(map(str, output.inner_comparisons()))
         advice = "Give the folder that was the --output of a run."
         found = f" These comparisons are inside it, and are not merged: {inner}." if inner else ""
         raise UsageError(f"{output.path} holds no runs. {advice}{found}")
+
+
+def load_variants(output: OutputFolder) -> list[Variant]:
+    """In the config's order."""
     variants: dict[tuple[str, str], Variant] = {}
     for folder in filter(RunFolder.is_finished, output.runs()):
         result = storage.read_json(folder.result)
         for figures in (result, *result["other_classifiers"].values()):
             figures["final_accuracy"] = fmean(figures["accuracy_matrix"][-1], figures["test_sizes"])
-        key = (result["method"], point_label(result["grid"]))
-        variant = variants.setdefault(key, Variant(*key))
-        if twin := variant.folders.get(result["seed"]):
+            figures["learning_accuracy"] = learning_accuracy(figures["accuracy_matrix"])
+        variant = Variant(result["method"], without_order(result["grid"]))
+        variant = variants.setdefault((variant.method, variant.point), variant)
+        order = parts_of(result["grid"])[1] | (
+            {} if result["order"] is None else {"benchmark.seed": result["order"]}
+        )
+        if twin := variant.folders.get(draw := (point_label(order), result["seed"])):
             raise UsageError(f"{twin.path} and {folder.path} are the same method and seed. Move one out.")
-        variant.results[result["seed"]], variant.folders[result["seed"]] = result, folder
+        variant.results[draw], variant.folders[draw] = result, folder
     _refuse_strangers(list(variants.values()))
-    order = {method: index for index, method in enumerate(output.about().get("methods", []))}
-    return sorted(variants.values(), key=lambda variant: order.get(variant.method, len(order)))
+    places = {method: index for index, method in enumerate(output.about().get("methods", []))}
+    return sorted(variants.values(), key=lambda variant: places.get(variant.method, len(places)))
 
 
 def _refuse_strangers(variants: Sequence[Variant]) -> None:
     """Runs that were copied in from another comparison."""
     varied = {key for variant in variants for result in variant.results.values() for key in result["grid"]}
+    varied |= {
+        "benchmark.seed" for variant in variants for r in variant.results.values() if r["order"] is not None
+    }
     for variant in variants:
         pairs = [(variant.first, folder, _OF_A_METHOD) for folder in variant.folders.values()]
         for first, second, keys in [(variants[0].first, variant.first, _OF_A_COMPARISON), *pairs]:
@@ -97,7 +120,7 @@ def unfinished_runs(output: OutputFolder) -> dict[str, str]:
     """Each one's place, and its error if it failed."""
     return {
         output.place_of(folder).as_posix(): (
-            f"failed: {storage.read_json(folder.failure)['error']}"
+            f"failed: {folder.error()}"
             if folder.failure.exists()
             else "its result is damaged, and the run command writes it again"
             if folder.result.exists()
@@ -108,30 +131,23 @@ def unfinished_runs(output: OutputFolder) -> dict[str, str]:
     }
 
 
-def rankings(variants: Sequence[Variant], figure: str) -> dict[str, list[Variant]]:
-    """For each method with a grid and a validation split, its points from best to worst.
-
-    A point that lacks a seed, perhaps because it diverged there, comes after the complete ones.
-    """
-
-    def merit(variant: Variant) -> tuple[int, float]:
-        scores = variant.by_seed("validation", figure) or variant.by_seed("validation", "average_accuracy")
-        return len(scores), fmean(scores.values())
-
-    ranked: dict[str, list[Variant]] = {}
-    for variant in variants:
-        if variant.point and variant.by_seed("validation"):
-            ranked.setdefault(variant.method, []).append(variant)
-    return {method: sorted(points, key=merit, reverse=True) for method, points in ranked.items()}
-
-
 def mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | None]:
     return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
 
 
-def paired_difference(ours: dict[int, float], theirs: dict[int, float]) -> tuple[float | None, float | None]:
-    """The mean difference on the seeds that both have, and the half-width of its 95 % Student interval."""
-    differences = [value - theirs[seed] for seed, value in ours.items() if seed in theirs]
+def paired_difference(
+    ours: dict[Draw, float], theirs: dict[Draw, float]
+) -> tuple[float | None, float | None]:
+    """The mean difference on the draws that both have, and the half-width of its 95 % Student interval.
+
+    The seeds of one order are not independent, so with several orders each counts once, by its mean.
+    """
+    by_order: dict[str, list[float]] = {}
+    for draw in sorted(ours.keys() & theirs.keys()):
+        by_order.setdefault(draw[0], []).append(ours[draw] - theirs[draw])
+    differences = (
+        list(map(fmean, by_order.values())) if len(by_order) > 1 else next(iter(by_order.values()), [])
+    )
     mean, deviation = mean_and_deviation(differences)
     count = len(differences)
     return mean, None if deviation is None else float(stdtrit(count - 1, 0.975)) * deviation / count**0.5

@@ -1,13 +1,13 @@
 """The parts of a report that say what was run, so that it can be read alone."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.records import Hardware
 from avalanche_subspace.experiments.report import tables
-from avalanche_subspace.experiments.report.results import Variant
+from avalanche_subspace.experiments.report.results import Draw, Variant
 
 _SCENARIOS = {
     "class-incremental": "One head must tell all classes apart, so a method that replays no samples usually "
@@ -31,7 +31,12 @@ def setup(variants: Sequence[Variant]) -> list[str]:
     configs = {variant.label: config for variant in variants if (config := read_yaml(variant.first.config))}
     if not configs:
         return []
-    lines = [f"Benchmark: {text}" for text in dict.fromkeys(_text(c["benchmark"]) for c in configs.values())]
+    pooled = dict.fromkeys(
+        ("seed", "fixed_class_order") if any(order for v in variants for order, _ in v.results) else ()
+    )
+    benchmarks = (_text(config["benchmark"] | pooled) for config in configs.values())
+    lines = [f"Benchmark: {text}" for text in dict.fromkeys(benchmarks)]
+    lines += dict.fromkeys(f"Shortened to {_extent(c)}." for c in configs.values() if c.get("shortened"))
     scenarios = (result["scenario"] for variant in variants for result in variant.results.values())
     lines += [
         f"Scenario: {name}. {_SCENARIOS.get(name, '')}" for name in dict.fromkeys(filter(None, scenarios))
@@ -57,6 +62,30 @@ def setup(variants: Sequence[Variant]) -> list[str]:
     return ["## Setup", "\n".join(f"- {tables.escape_markdown(line)}" for line in lines)]
 
 
+def search_protocol(trials: Sequence[Variant]) -> list[str]:
+    if not trials:
+        return []
+    config, draws = read_yaml(trials[0].first.config), [draw for trial in trials for draw in trial.results]
+    orders = f" and the orders {_orders(draws)}" if _orders(draws) else ""
+    text = (
+        f"The grids ran on the seeds {', '.join(map(str, sorted({seed for _, seed in draws})))}{orders}, "
+        f"with "
+        f"{_extent(config)}. They were ranked on {config['validation']:.0%} of the training samples, held "
+        f"out."
+    )
+    return ["## Search", tables.escape_markdown(text)]
+
+
+def _orders(draws: Iterable[Draw]) -> str:
+    return ", ".join(dict.fromkeys(order.removeprefix("benchmark.seed=") for order, _ in draws))
+
+
+def _extent(config: Any) -> str:
+    short = {"share": 1, "experiences": None} | (config.get("shortened") or {})
+    experiences = f"the first {short['experiences']}" if short["experiences"] else "all"
+    return f"{short['share']:.0%} of the training data of {experiences} experiences"
+
+
 def _text(value: Any) -> str:
     """Arguments that are off or empty are left out."""
     if isinstance(value, dict):
@@ -76,6 +105,7 @@ def origin(variants: Sequence[Variant]) -> list[str]:
     results = [result for variant in variants for result in variant.results.values()]
     facts = {
         "Seeds": map(str, sorted({result["seed"] for result in results})),
+        "Orders": [_orders(draw for variant in variants for draw in variant.results) or "one"],
         "Hardware": (_hardware(r["hardware"]) for r in results),
         "Commit": (str(result["commit"] or "unknown") for result in results),
         "Versions": (", ".join(map(" ".join, result["versions"].items())) for result in results),

@@ -14,10 +14,11 @@ from avalanche_subspace.experiments.config.components import (
     find,
     signature,
 )
-from avalanche_subspace.experiments.config.schema import Settings
+from avalanche_subspace.experiments.config.schema import CSV_METRICS, Settings, Spec
 from avalanche_subspace.experiments.errors import UsageError, blaming
 from avalanche_subspace.experiments.run.watching import Watch
 from avalanche_subspace.host.faults import make_gradients_viewable
+from avalanche_subspace.strategies.frozen import FrozenStrategy
 
 _PROJECTION_WIDTH = 128
 
@@ -33,7 +34,9 @@ def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any
     with blaming("criterion"):
         criterion = build(settings.criterion, "criterion")
     with blaming("metrics"):
-        metrics = [build(spec, "metric") for spec in settings.metrics]
+        metrics = _metrics(settings.metrics)
+        if settings.logs_to_csv:
+            metrics += [each for each in _metrics(CSV_METRICS) if type(each) not in set(map(type, metrics))]
     with blaming("plugins"):
         plugins = [build(spec, "plugin") for spec in settings.plugins]
     with blaming("scheduler"):
@@ -51,14 +54,23 @@ def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any
         "evaluator": EvaluationPlugin(*metrics, loggers=[logger], collect_all=False),
         "device": device,
     }
-    accepted = signature(find(settings.strategy["type"], "strategy"))[0]
+    accepted = signature(kind := find(settings.strategy["type"], "strategy"))[0]
     with blaming("strategy"):
         if "feature_extractor" in accepted:
             offered |= {"classifier": _take_head(model), "feature_extractor": model}
+            if isinstance(kind, type) and issubclass(kind, FrozenStrategy):
+                del offered["model"]
+            elif "classifier" not in accepted:  # ER_AML takes the whole model too.
+                offered["model"] = nn.Sequential(model, offered["classifier"])
         supplied = {key: value for key, value in offered.items() if key in accepted}
         strategy = build(settings.arguments, "strategy", **supplied)
     make_gradients_viewable(strategy)
     return strategy
+
+
+def _metrics(specs: list[Spec]) -> list[Any]:
+    built = (build(spec, "metric") for spec in specs)
+    return [metric for each in built for metric in (each if isinstance(each, list | tuple) else [each])]
 
 
 def _with_projection(model: nn.Module) -> nn.Module:

@@ -15,21 +15,24 @@ from avalanche.training.determinism.rng_manager import RNGManager
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._memory import JOBS_VARIABLE
 from avalanche_subspace.experiments.config.plan import Options, Run
+from avalanche_subspace.experiments.config.settings import checked_settings
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.experiments.run import checkpoint, final_model, recording, sharing
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
 from avalanche_subspace.experiments.run.evaluation import MAIN, evaluate
 from avalanche_subspace.experiments.run.events import EventLog
+from avalanche_subspace.experiments.run.fingerprints import refuse_changed_code, refuse_changed_data
 from avalanche_subspace.experiments.run.loggers import attached, opened_loggers
 from avalanche_subspace.experiments.run.pace import Pace
 from avalanche_subspace.experiments.run.provenance import provenance
-from avalanche_subspace.experiments.run.streams import Streams, build_streams
+from avalanche_subspace.experiments.run.streams import Streams, streams_of
 from avalanche_subspace.experiments.run.training import train
 from avalanche_subspace.host.batches import whole_batch_loading
 from avalanche_subspace.host.faults import (
     random_state_for,
     without_deprecation_notices,
 )
+from avalanche_subspace.host.footprint import stored_bytes
 from avalanche_subspace.metrics.formulas import seen_accuracies
 from avalanche_subspace.parallel import ALONE, Team
 
@@ -51,7 +54,10 @@ def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> No
             torch.set_num_threads(max(threads // options.processes, 1))
         device = choose_device(run.settings.device, slot)
         origin = provenance(device, team.size)
-        streams = build_streams(run.settings.benchmark, run.settings.validation)
+        streams = streams_of(run.settings)
+        checked_settings(run.settings, run.method)  # It imports the user's modules.
+        refuse_changed_code(run)
+        refuse_changed_data(run, streams)
         with closing(EventLog(folder.events)) as log, opened_loggers(run, folder.logs) as loggers:
             trainer = _Trainer(run, folder, streams, log, device, options.progress_bars, team, loggers)
             trainer.start(options.output if options.share_first_experience else None)
@@ -60,8 +66,10 @@ def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> No
             if team.rank == 0:
                 if precision := getattr(trainer.strategy, "precision", None):
                     origin["hardware"]["precision"] = precision
-                final_model.save(folder, trainer.strategy.model, streams)
-                recording.write_results(folder, run, trainer.progress, streams, log, origin)
+                refuse_changed_data(run, streams)  # Images are read from disk as training goes.
+                stored = stored_bytes(trainer.strategy, streams.train[0].dataset)
+                final_model.save(folder, trainer.strategy, streams)
+                recording.write_results(folder, run, trainer.progress, streams, log, origin, stored)
 
 
 class _Trainer:

@@ -19,6 +19,9 @@ _KEPT_CURVES = (
     "Hessian",
     "EOPC",
     "Protection",
+    "Consolidation",
+    "Forgetting",
+    "GaussianHead",
     "GPM",
     "CurvaturePath",
     "Loss_Epoch",
@@ -66,7 +69,13 @@ def log_comparison(loggers: Sequence[Any], progress: Progress, streams: Streams)
 
 
 def write_results(
-    folder: RunFolder, run: Run, progress: Progress, streams: Streams, log: EventLog, origin: Origin
+    folder: RunFolder,
+    run: Run,
+    progress: Progress,
+    streams: Streams,
+    log: EventLog,
+    origin: Origin,
+    stored_bytes: int,
 ) -> None:
     curves = {"boundaries": progress.boundaries, "curves": log.scalars(_KEPT_CURVES)}
     storage.write_json(folder.scalars, curves, indent=None)
@@ -77,6 +86,8 @@ def write_results(
     result: Result = {
         "method": run.method,
         "seed": run.seed,
+        "order": run.order,
+        "stored_bytes": stored_bytes,
         "grid": run.point,
         "seconds": progress.seconds,
         **origin,

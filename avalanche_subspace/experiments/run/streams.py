@@ -10,7 +10,7 @@ from avalanche.benchmarks.datasets import default_dataset_location
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.datasets.splits import hold_out
 from avalanche_subspace.experiments.config.components import build
-from avalanche_subspace.experiments.config.schema import Spec
+from avalanche_subspace.experiments.config.schema import Settings, Spec
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.host.faults import with_dataset
 
@@ -73,6 +73,22 @@ class Streams:
         if len(joined) == sum(map(len, named)):
             return [joined.get(output) for output in range(1 + max(joined))]
         return [[each[output] for output in sorted(each)] for each in named]
+
+
+def streams_of(settings: Settings) -> Streams:
+    whole, short = build_streams(settings.benchmark, settings.validation), settings.shortened
+    if short is None:
+        return whole
+    if short.experiences and not short.experiences <= len(whole.train) == len(whole.test):
+        raise UsageError(
+            f"experiences={short.experiences} needs that many, each with its own test set. The benchmark has "
+            f"{len(whole.train)} to train on and {len(whole.test)} to test on."
+        )
+    train, validation, test = (stream[: short.experiences] for stream in whole.by_name().values())
+    for index, experience in enumerate(train if short.share < 1 else ()):
+        rows, _ = hold_out([int(label) for label in experience.dataset.targets], 1 - short.share)
+        train[index] = with_dataset(experience, experience.dataset.subset(rows.tolist()))
+    return Streams(train, validation, test, whole.benchmark)
 
 
 def build_streams(spec: Spec, validation: float) -> Streams:

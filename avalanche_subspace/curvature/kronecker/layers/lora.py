@@ -12,11 +12,12 @@ from avalanche_subspace._weights import Weights
 
 @dataclass(frozen=True)
 class LoRA:
-    """The frozen layer ``base`` acts as if a multiple of ``up``·``down`` were added to its weight."""
+    """The frozen layer ``base`` acts as if ``scale``·``up``·``down`` were added to its weight."""
 
     base: nn.Module
     down: Tensor
     up: Tensor
+    scale: float
 
 
 def adapters_of(weights: Weights, chosen: Mapping[str, Tensor]) -> dict[str, list[LoRA]]:
@@ -39,7 +40,9 @@ def adapters_of(weights: Weights, chosen: Mapping[str, Tensor]) -> dict[str, lis
         )
         if is_lora and hasattr(layer, "base_layer"):
             for key in layer.lora_A:
-                adapter = LoRA(layer.base_layer, layer.lora_A[key].weight, layer.lora_B[key].weight)
+                adapter = LoRA(
+                    layer.base_layer, layer.lora_A[key].weight, layer.lora_B[key].weight, layer.scaling[key]
+                )
                 if ids & {id(adapter.down), id(adapter.up)}:
                     found.setdefault(names[id(adapter.base)], []).append(adapter)
     return found

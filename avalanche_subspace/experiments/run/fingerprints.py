@@ -13,9 +13,10 @@ from torch.utils._pytree import tree_leaves
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace.batches.sampling import spread
 from avalanche_subspace.experiments.config.components import find
-from avalanche_subspace.experiments.config.plan import digest
+from avalanche_subspace.experiments.config.plan import Run, digest
 from avalanche_subspace.experiments.config.schema import Spec
-from avalanche_subspace.experiments.records import Inputs
+from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.records import Inputs, changed_files
 from avalanche_subspace.experiments.run.streams import Streams
 
 # Of a benchmark that has no fingerprint of its own, all labels are read, and this many inputs an experience.
@@ -28,14 +29,30 @@ def inputs_of_data(streams: Streams, spec: Spec) -> Inputs:
     """``source`` stands for the user's files, however they are split, and ``data`` for the streams."""
     own = getattr(streams.benchmark, "fingerprint", None)
     is_users = find(spec["type"], "benchmark").__module__ in users_files()
-    source = own() if own else _sampled(streams) if is_users else None
+    source = own() if own else sampled_inputs(streams) if is_users else None
     labels = [
         list(map(int, getattr(e.dataset, "targets", [len(e.dataset)]))) for e in streams.train + streams.test
     ]
     return {"source": source, "data": digest([source, labels])}
 
 
-def _sampled(streams: Streams) -> str:
+def refuse_changed_data(run: Run, streams: Streams) -> None:
+    if "data" in run.inputs and inputs_of_data(streams, run.settings.benchmark)["data"] != run.inputs["data"]:
+        raise UsageError(
+            "The data has changed since the command checked it. Put it back, or choose another --output."
+        )
+
+
+def refuse_changed_code(run: Run) -> None:
+    if names := changed_files(run.inputs.get("files", {}), users_files()):
+        raise UsageError(
+            f"The code of {', '.join(names)} has changed since the command checked it. Put it back, or "
+            f"choose "
+            "another --output."
+        )
+
+
+def sampled_inputs(streams: Streams) -> str:
     total = hashlib.sha256()
     with private_randomness(0):
         for dataset in (experience.dataset.eval() for experience in streams.train + streams.test):

@@ -1,0 +1,1 @@
+"""Classifiers that are made from statistics, in plain PyTorch."""

@@ -1,0 +1,56 @@
+"""The frozen baselines predict as Avalanche's classifiers do, without their faults."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from avalanche.models import FeCAMClassifier, NCMClassifier
+from avalanche.models.fecam import compute_covariance, compute_means
+from avalanche.training import StreamingLDA
+from torch import nn
+
+from avalanche_subspace.strategies import NearestMean
+from avalanche_subspace.strategies.frozen_heads import ClassMeans, OwnCovariances, SharedCovariance
+from tests.helpers import network, split_blobs, weights
+
+Y = torch.arange(60) % 3
+X = torch.rand(60, 5, generator=torch.Generator().manual_seed(0)) + 0.3 * F.one_hot(Y, 5)
+
+
+def learned(head, x=X, y=Y):
+    head.learn(zip(x.split(7), y.split(7), strict=True))
+    return head
+
+
+def test_the_scores_are_avalanches():
+    ncm, fecam = NCMClassifier(), FeCAMClassifier()
+    ncm.replace_class_means_dict(
+        {c: F.normalize(m, dim=0) for c, m in compute_means(F.normalize(X), Y).items()}
+    )
+    torch.testing.assert_close(learned(ClassMeans())(X), ncm(X), atol=1e-4, rtol=0)
+    fecam.update_class_means_dict(compute_means(X.sqrt(), Y))
+    fecam.update_class_cov_dict(fecam.apply_cov_transforms(compute_covariance(X.sqrt(), Y)))
+    torch.testing.assert_close(learned(OwnCovariances(0.5, 1))(X), fecam(X))
+    lda = StreamingLDA(slda_model=nn.Identity(), criterion=None, input_size=5, num_classes=3)
+    for x, y in zip(X.split(1), Y.split(1), strict=True):
+        lda.fit(x, y)
+    torch.testing.assert_close(learned(SharedCovariance(1e-4))(X), lda.predict(X), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("head", [ClassMeans(), SharedCovariance(1e-4), OwnCovariances(0.5, 1)])
+def test_single_samples_signed_features_and_gaps_in_the_ids(head):
+    x, y = torch.tensor([[-1.0, 2, 0], [3, -1, 0], [2, -2, 0]]), torch.tensor([2, 5, 5])
+    assert learned(head, x, y)(x).argmax(dim=1).tolist() == [2, 5, 5]
+    assert set(head(1e3 * torch.randn(50, 3)).argmax(dim=1).tolist()) <= {2, 5}
+
+
+def test_only_the_first_experience_trains():
+    model, benchmark = network("growing"), split_blobs()
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), weights(model[0])
+    strategy = NearestMean(
+        feature_extractor=model[:-1], classifier=model[-1], optimizer=optimizer, train_mb_size=10
+    )
+    strategy.train(benchmark.train_stream[0])
+    trained = weights(model[0])
+    strategy.train(benchmark.train_stream[1:])
+    assert torch.equal(weights(model[0]), trained) and not torch.equal(trained, before)
+    assert strategy.eval(benchmark.test_stream)["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.8
