@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from avalanche_subspace import _moves
 from avalanche_subspace._checks import check_range
 from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._state import Saved
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.batches.loaders import Criterion, Data, Forward, LoaderObjective
 from avalanche_subspace.batches.losses import loss_terms, mean_loss
@@ -19,7 +20,7 @@ from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.paths.segment import Segment
 from avalanche_subspace.steps.protection import STIFFNESS, Protection
 
-DAMPING, WEIGHT = 0.1, 1.0
+DAMPING, WEIGHT, PERIOD = 0.1, 1.0, 4
 _SCORED_SAMPLES = 256
 
 
@@ -48,7 +49,8 @@ class Consolidation(Protection):
     an eigenvector with eigenvalue λ, where each old task has a mean λ of 1. For a step of length d on n
     weights, μ = 10 · strength · d · √(c / n), where c is the layer's true mean eigenvalue for one output. So
     μ has no units but the outputs', and follows any optimiser and schedule. This is the penalty of the online
-    Laplace approximation (Ritter et al., 2018), as a proximal step.
+    Laplace approximation (Ritter et al., 2018), as a proximal step. To save time, it acts on every fourth
+    step, four times as hard, and more often from a strength above 1.
 
     **A path.** ``consolidate`` steps back along the ``CurvaturePath`` from the task's start, to where it
     counts as much as each earlier task, divided by the strength. It measures the curvature before and after
@@ -91,6 +93,15 @@ class Consolidation(Protection):
         super().__init__(model, samples=samples, parameters=parameters, forward=forward, rank=rank)
         check_range(0, 1e9, strength=strength)
         self.strength: float = strength
+        self._steps = 0
+
+    def state_dict(self) -> Saved:
+        """What has been consolidated, as plain data. ``torch.load(weights_only=True)`` opens it."""
+        return super().state_dict() | {"steps": self._steps}
+
+    def restore(self, state: Saved) -> None:
+        self._steps = state["steps"]
+        super().restore(state)
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -147,7 +158,16 @@ class Consolidation(Protection):
         return None
 
     def _stiffness(self) -> float:
-        return STIFFNESS * self.strength
+        return STIFFNESS * self.strength * self._period
+
+    @property
+    def _period(self) -> int:
+        """A weak pull may as well make up for several steps at once."""
+        return max(int(PERIOD / max(self.strength, 1)), 1)
+
+    def _lets_pass(self) -> bool:
+        self._steps = 1 + self._steps * self._has_begun
+        return self._steps % self._period > 0
 
 
 def _loss(task: Objective | Curvature, seed: int) -> float | None:
