@@ -95,6 +95,8 @@ def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterato
                 stack.enter_context(replaced(module, "forward", module._original_forward))
             if getattr(module, "gradient_checkpointing", False):
                 stack.enter_context(_still_checkpointed(module))
+            if vars(module).get("is_live"):  # A Gaussian head. What is measured is the layer that trains.
+                stack.enter_context(replaced(module, "is_live", False))
             if isinstance(module, nn.RNNBase):
                 # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
                 stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))

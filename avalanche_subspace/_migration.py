@@ -75,7 +75,14 @@ def pickled(kind: str, settings: Stored, data: Stored) -> tuple[Stored, Stored]:
 
 
 def filtering_state(state: Stored) -> Stored:
-    state = {"tasks": 0, "anchors": {}, "default_strength": 5.0, **state, "kept": _with_units(state["kept"])}
+    state = {
+        "tasks": 0,
+        "anchors": {},
+        "default_strength": 5.0,
+        "spread": 0.0,
+        **state,
+        "kept": _with_units(state["kept"]),
+    }
     if "roles" not in state:
         frozen = state.pop("unmeasured", [])
         state["roles"] = {

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from avalanche_subspace import CurvaturePath, Protection
+from avalanche_subspace import Consolidation, CurvaturePath
 from tests.plain import flat, two_tasks
 
 
@@ -16,7 +16,7 @@ def final_weights(rank=0, world=1):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)).double()
     wrapped = nn.parallel.DistributedDataParallel(model) if world > 1 else model
-    optimizer, protection = torch.optim.SGD(model.parameters(), lr=0.1), Protection(wrapped)
+    optimizer, protection = torch.optim.SGD(model.parameters(), lr=0.1), Consolidation(wrapped)
     protection.attach(optimizer)
     tasks = [[(x[rank::world], y[rank::world]) for x, y in task] for task in two_tasks(torch.float64)]
     for task in tasks:
@@ -25,7 +25,7 @@ def final_weights(rank=0, world=1):
             optimizer.zero_grad()
             (wrapped(x)[:, 0] - y).square().mean().backward()
             optimizer.step()
-        protection.remember(task)
+        protection.consolidate(task)
     wrapped.load_state_dict(CurvaturePath(start, wrapped, *tasks).at(0.5))
     return flat(model)
 

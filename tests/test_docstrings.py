@@ -46,7 +46,7 @@ def test_the_example(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["ProtectionCallback", "own_text"])
+@pytest.mark.parametrize("name", ["ConsolidationCallback", "ProtectionCallback", "own_text"])
 def test_the_hugging_face_example(name, tmp_path):
     transformers = pytest.importorskip("transformers")
     from avalanche_subspace import huggingface

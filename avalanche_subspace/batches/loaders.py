@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from avalanche_subspace._isolation import measuring, private_randomness, replaced
+from avalanche_subspace._isolation import private_randomness, replaced
 from avalanche_subspace._weights import Weights
 from avalanche_subspace.batches.drawing import draw, size_of, targets_of
 from avalanche_subspace.batches.objective import Objective, Samples
@@ -18,10 +18,12 @@ from avalanche_subspace.batches.outputs import (
     IGNORED_LABEL,
     differentiable_outputs,
     field_of,
+    in_logits_units,
     logits_of,
     positions_in_loss,
     without_ignored,
 )
+from avalanche_subspace.heads.gaussians import captured_features
 from avalanche_subspace.parallel import ALONE, Team, users_processes
 
 Forward = Callable[[Any, Any], Any]
@@ -73,6 +75,7 @@ class LoaderObjective:
         self._model, self._device, self._batches = weights.model, weights.device, batches
         self._forward, self._criterion, self.team = forward, criterion, team
         self._weights: dict[int, float] = {}
+        self._measuring = weights.measuring
         self.population = len(batches)
         self.row_size = max(sum(map(size_of, batches)) // len(batches), 1)
 
@@ -85,8 +88,10 @@ class LoaderObjective:
         return replace(samples, weights=torch.tensor([self._weight(batch) for batch in batches]))
 
     def outputs(self, batch: Any) -> list[Tensor]:
-        with measuring(self._model), private_randomness(0):
-            result = self._run(batch)
+        with self._measuring(), private_randomness(0), captured_features(self._model) as features:
+            result = self.run(batch)
+        if features:
+            return in_logits_units(features)
         outputs = differentiable_outputs(result)
         if (counted := positions_in_loss(result)) is not None:
             return [output.masked_fill(~counted, 0) for output in outputs]
@@ -101,8 +106,8 @@ class LoaderObjective:
         return [without_ignored(output, targets_of(batch), self._criterion) for output in outputs]
 
     def loss(self, batch: Any) -> Tensor:
-        with measuring(self._model), private_randomness(0):
-            outputs = self._run(batch)
+        with self._measuring(), private_randomness(0):
+            outputs = self.run(batch)
             if self._criterion is None and (own := field_of(outputs, "loss")) is not None:
                 return own
             if (targets := targets_of(batch)) is None and self._criterion is None:
@@ -119,8 +124,8 @@ class LoaderObjective:
         """Whether it has a criterion, or the model gives a loss, or logits that fit labels of classes."""
         if self._criterion is not None:
             return True
-        with measuring(self._model), private_randomness(0), torch.no_grad():
-            outputs, labels = self._run(self._batches[0]), targets_of(self._batches[0])
+        with self._measuring(), private_randomness(0), torch.no_grad():
+            outputs, labels = self.run(self._batches[0]), targets_of(self._batches[0])
         if field_of(outputs, "loss") is not None:
             return True
         if not (
@@ -132,7 +137,7 @@ class LoaderObjective:
         fits = labels.dtype == torch.long and labels.shape == logits[:, 0].shape
         return fits and all(int(targets_of(batch).max()) < logits.shape[1] for batch in self._batches)
 
-    def _run(self, batch: Any) -> Any:
+    def run(self, batch: Any) -> Any:
         if self._forward is not None:
             return self._forward(self._model, batch)
         if isinstance(batch, Mapping):
@@ -160,10 +165,10 @@ class LoaderObjective:
     def _positions_in_loss(self, batch: Any) -> Tensor | None:
         """Only the last weight needs a gradient for that, so the graph is small."""
         *others, last = (p for p in self._model.parameters() if p.is_floating_point())
-        with measuring(self._model), private_randomness(0), torch.enable_grad(), ExitStack() as stack:
+        with self._measuring(), private_randomness(0), torch.enable_grad(), ExitStack() as stack:
             for parameter in (*others, last):
                 stack.enter_context(replaced(parameter, "requires_grad", parameter is last))
-            return positions_in_loss(self._run(batch))
+            return positions_in_loss(self.run(batch))
 
 
 def _weight_of_labels(batch: Any, criterion: Criterion | None) -> float | None:

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-# What Avalanche's heads give for a class that they have not learned.
-UNSEEN = -1000.0
+from avalanche_subspace._flat import row_blocks, widened
+from avalanche_subspace.heads.scoring import UNSEEN
+
+# Features at this root mean square weigh about as much as logits do.
+FEATURE_SIZE = 4.0
 IGNORED_LABEL = -100
 
 
@@ -30,6 +33,10 @@ def differentiable_outputs(outputs: Any) -> list[Tensor]:
             f"The model gave a {type(outputs).__name__} with no .logits and no tensor of real numbers in it."
         )
     return [tensor for tensor in tensors if tensor.requires_grad or not torch.is_grad_enabled()]
+
+
+def in_logits_units(features: list[Tensor]) -> list[Tensor]:
+    return [FEATURE_SIZE * each / each.detach().square().mean().sqrt().clamp(min=1e-12) for each in features]
 
 
 def positions_in_loss(outputs: Any) -> Tensor | None:
@@ -59,11 +66,31 @@ def centred_like(values: Tensor, logits: Tensor) -> Tensor:
     return values - (values * learned).sum(axis, keepdim=True) / learned.sum(axis, keepdim=True).clamp(min=1)
 
 
+def fisher_like(signs: Tensor, logits: Tensor) -> Tensor:
+    """Directions whose second moment is the Fisher information of the softmax, or of one logit's sigmoid."""
+    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
+        return signs * (logits.sigmoid() * (-logits).sigmoid()).sqrt()
+    shares = logits.softmax(dim=axis)
+    weighted = shares.sqrt().mul_(signs)
+    return weighted.sub_(shares.mul_(weighted.sum(axis, keepdim=True)))
+
+
+@torch.no_grad()
+def softmax_spread(logits: Tensor) -> float:
+    """The sum over the rows of 1 − Σp², which is that Fisher information's trace."""
+    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
+        return (2 * logits.sigmoid() * (-logits).sigmoid()).sum().item()
+    rows = logits.movedim(axis, -1).flatten(0, -2)
+    blocks = (widened(rows[some]) for some in row_blocks(rows.shape))
+    return sum(
+        ((1 - block.softmax(dim=1).square().sum(dim=1)) * block.any(dim=1)).sum().item() for block in blocks
+    )
+
+
 def counted_outputs(logits: Tensor) -> int:
     """The samples, tokens or pixels. Those that count for nothing have been set to 0."""
-    return (
-        int(torch.count_nonzero(logits.any(dim=_class_axis(logits)))) if logits.ndim > 1 else logits.numel()
-    )
+    rows = logits.any(dim=_class_axis(logits)) if logits.ndim > 1 else torch.ones_like(logits)
+    return int(torch.count_nonzero(rows)) or rows.numel()  # A head may start at 0.
 
 
 def counted_numbers(logits: Tensor) -> int:

@@ -5,7 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace.batches.outputs import UNSEEN
+# What Avalanche's heads give for a class that they have not learned.
+UNSEEN = -1000.0
 
 
 class StatisticsHead(nn.Module):
@@ -40,7 +41,7 @@ class Rescored(nn.Module):
         )
 
 
-def by_class_id(scores: Tensor, class_ids: Tensor, width: int = 0) -> Tensor:
+def by_class_id(scores: Tensor, class_ids: Tensor, width: int | None = None) -> Tensor:
     """Every other class scores below all of these, however low they are."""
     lowest = (2 * scores.detach().amin(dim=1, keepdim=True)).clamp(max=UNSEEN)
-    return lowest.expand(-1, max(int(class_ids.max()) + 1, width)).index_copy(1, class_ids, scores)
+    return lowest.expand(-1, width or int(class_ids.max()) + 1).index_copy(1, class_ids, scores)

@@ -135,13 +135,29 @@ def copy_model(model: nn.Module) -> nn.Module:
 
 
 def run_before_consumers(strategy: Strategy, plugin: Any, *others: type) -> None:
-    """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, and these ``others``.
+    """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, our readers and these
+    ``others``.
 
     Safe inside one of that plugin's hooks: the plugins after it keep their positions.
     """
     plugins = strategy.plugins
     consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval, *others)
-    first = next(i for i, other in enumerate(plugins) if other is plugin or isinstance(other, consumers))
+    first = next(
+        i
+        for i, p in enumerate(plugins)
+        if p is plugin or isinstance(p, consumers) or getattr(p, "READS_WEIGHTS", False)
+    )
+    plugins.insert(first, plugins.pop(plugins.index(plugin)))
+
+
+def run_before_evaluation(strategy: Strategy, plugin: Any) -> None:
+    """A plugin that was appended to the strategy's list comes after its evaluation."""
+    plugins = strategy.plugins
+    first = next(
+        i
+        for i, p in enumerate(plugins)
+        if p is plugin or p is strategy.evaluator or isinstance(p, PeriodicEval)
+    )
     plugins.insert(first, plugins.pop(plugins.index(plugin)))
 
 

@@ -14,9 +14,10 @@ from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace._state import Arguments
 from avalanche_subspace.batches.normalisation import Kind, kind_of_loss
 from avalanche_subspace.batches.objective import Samples
-from avalanche_subspace.batches.outputs import differentiable_outputs, without_ignored
+from avalanche_subspace.batches.outputs import differentiable_outputs, in_logits_units, without_ignored
 from avalanche_subspace.batches.probing import rows_are_independent
 from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
+from avalanche_subspace.heads.gaussians import captured_features
 from avalanche_subspace.host.batches import is_batchable, read_batch
 from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, run_forward, team_of
 from avalanche_subspace.parallel import Team
@@ -90,7 +91,9 @@ class StrategyObjective:
         return replace(samples, summed=self._kind == "sum")
 
     def outputs(self, batch: Any) -> list[Tensor]:
-        with self._after_forward(batch):
+        with captured_features(self._strategy.model) as features, self._after_forward(batch):
+            if features:
+                return in_logits_units(features)
             strategy = self._strategy
             labels = strategy.mb_y if hasattr(strategy._criterion, "ignore_index") else None
             return [

@@ -6,7 +6,7 @@ from typing import Any
 
 from avalanche.distributed import DistributedHelper
 from avalanche.training import supervised
-from avalanche.training.plugins import FromScratchTrainingPlugin, GDumbPlugin
+from avalanche.training.plugins import BiCPlugin, CoPEPlugin, FromScratchTrainingPlugin, GDumbPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
 
 from avalanche_subspace.host.strategy import Strategy
@@ -20,6 +20,7 @@ class Need(Enum):
     ONE_MODEL = auto()
     FREE_WEIGHTS = auto()
     CLASS_SCORES = auto()
+    OWN_PREDICTIONS = auto()
 
 
 # For a strategy or one of its plugins: the needs that it cannot meet, and the reason.
@@ -32,7 +33,10 @@ _LIMITS: list[tuple[Any, set[Need], str]] = [
     (supervised.JointTraining, {Need.SEVERAL_EXPERIENCES}, "trains on all experiences at once"),
     ((GDumbPlugin, FromScratchTrainingPlugin), {Need.ONE_MODEL}, "starts each experience from new weights"),
     (supervised.PNNStrategy, {Need.ONE_MODEL}, "trains new columns for each experience, and freezes the old"),
-    (supervised.PackNet, {Need.FREE_WEIGHTS}, "fixes single weights, which this plugin would move"),
+    (supervised.PackNet, {Need.FREE_WEIGHTS, Need.OWN_PREDICTIONS}, "fixes single weights for each task"),
+    ((BiCPlugin, CoPEPlugin), {Need.OWN_PREDICTIONS}, "has a last step of its own in evaluation"),
+    (supervised.AETraining, {Need.CLASS_SCORES}, "trains no classifier"),
+    (supervised.VAETraining, {Need.CLASS_SCORES}, "trains no classifier"),
     (supervised.SCR, {Need.CLASS_SCORES}, "trains a projection and no class scores"),
     (supervised.FeatureReplay, {Need.CLASS_SCORES}, "stores features and no inputs"),
 ]

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from avalanche.models import DynamicModule
-from torch import Tensor
+from torch import Tensor, nn
 
-from avalanche_subspace.batches.outputs import UNSEEN
+from avalanche_subspace.heads.scoring import UNSEEN
 
 
 class Outputs(NamedTuple):
@@ -16,6 +17,11 @@ class Outputs(NamedTuple):
     scores: Tensor
     features: Tensor
     maps: Sequence[Tensor] = ()
+
+
+class LastLayer(nn.Module):
+    def forward(self, features: Tensor, logits: Tensor) -> Tensor:
+        return logits
 
 
 class IncrementalNetwork(DynamicModule):
@@ -42,7 +48,17 @@ class IncrementalNetwork(DynamicModule):
     def forward(self, x: Tensor, *, details: bool = False) -> Any:
         """The logits by class id or, with ``details``, the ``Outputs``."""
         outputs = self._run(x)
-        return outputs if details else self.by_class_id(outputs.scores)
+        return outputs if details else self.logits(outputs)
+
+    def logits(self, outputs: Outputs) -> Tensor:
+        logits = self.by_class_id(outputs.scores)
+        return self.last(F.normalize(outputs.features, dim=1), logits) if hasattr(self, "last") else logits
+
+    def with_last_layer(self) -> str:
+        """Add a module that sees the features and logits, for a Gaussian head. Returns its name."""
+        if not hasattr(self, "last"):
+            self.last = LastLayer().train(self.training)
+        return "last"
 
     def by_class_id(self, scores: Tensor) -> Tensor:
         return scores.new_full((len(scores), self._outputs), UNSEEN).index_copy(1, self.class_ids, scores)

@@ -26,11 +26,11 @@ from avalanche_subspace.batches.loaders import (
 )
 from avalanche_subspace.batches.sampling import output_passes, spread
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
-from avalanche_subspace.curvature.kronecker.layers.lora import before_adapting, is_adapted, merged
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.parallel import ALONE, Team, users_processes
-from avalanche_subspace.paths import buffers
+from avalanche_subspace.paths import buffers, relatives
 from avalanche_subspace.paths.quadratic import DAMPING
+from avalanche_subspace.paths.relatives import check_related, untied, without_adapters
 from avalanche_subspace.paths.segment import Segment
 from avalanche_subspace.paths.tradeoff import Tradeoff
 
@@ -94,12 +94,11 @@ class CurvaturePath:
     ) -> None:
         check_range(1e-4, 1e6, damping=damping)
         check_counts(samples=samples, rank=1 if rank is None else rank)
-        is_inside = is_adapted(end) and start is end.get_base_model()  # type: ignore[operator]
-        earlier = Weights(before_adapting(end) if is_inside else merged(start))
-        self._model = merged(end)
+        before, self._model = without_adapters(start, end)
+        earlier, is_inside = Weights(before), relatives.is_inside(start, end)
         self._weights = weights = Weights(self._model)
         self._samples, self._rank, self._forward = samples, rank, forward
-        _check_related(earlier, weights)
+        check_related(earlier, weights)
         self._segment = segment = Segment(weights, earlier.aliases() | earlier.buffers())
         if not segment.moving:
             raise ValueError(
@@ -113,7 +112,7 @@ class CurvaturePath:
                 given = self._outputs(end if is_inside else start, (old_batches or new_batches)[0])
             self._prove("start", given, (old_batches or new_batches)[0])
             self._prove("end", self._outputs(end, batch := (new_batches or old_batches)[0]), batch)
-        with _untied(earlier, weights):
+        with untied(earlier, weights):
             old = self._curvature(earlier, old_batches or start_data, team, None)
         new = None if end_data is None else self._curvature(weights, new_batches or end_data, team, old)
         first, second = (
@@ -283,37 +282,3 @@ def _some(batches: list[Any]) -> list[Any]:
     return [
         batches[index] for index in spread(len(batches), -(-buffers.SAMPLES // size_of(batches[0]))).tolist()
     ]
-
-
-def _check_related(start: Weights, end: Weights) -> None:
-    start.check_whole()
-    end.check_whole()
-    later = end.aliases()
-    for name, parameter in start.parameters().items():
-        if (
-            name not in later
-            or later[name].ndim != parameter.ndim
-            or any(map(int.__lt__, later[name].shape, parameter.shape))
-        ):
-            raise ValueError(
-                f"start has {name} of shape {tuple(parameter.shape)}, which end lacks or has in a smaller "
-                "size. A path needs two versions of one model."
-            )
-        is_shared = later[name] is parameter or later[name].data_ptr() == parameter.data_ptr() != 0
-        if is_shared and later[name].requires_grad:
-            raise ValueError(
-                f"start and end share {name}, so training has moved it in both. Take start = "
-                "copy.deepcopy(model) before training, or freeze what they share."
-            )
-
-
-@contextmanager
-def _untied(start: Weights, end: Weights) -> Iterator[None]:
-    """What is tied in ``start`` and not in ``end`` has a curvature for each of its uses."""
-    later, modules = end.parameters(), start.modules()
-    with ExitStack() as stack:
-        for name, parameter in start.aliases().items():
-            if name in later and name not in start.parameters():
-                owner, _, key = name.rpartition(".")
-                stack.enter_context(replaced(modules[owner], key, nn.Parameter(parameter.detach())))
-        yield

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from avalanche_subspace import _moves
 from avalanche_subspace._checks import check_range
 from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._state import Saved
 from avalanche_subspace._weights import Patterns
 from avalanche_subspace.batches.loaders import Criterion, Data, Forward, LoaderObjective
 from avalanche_subspace.batches.losses import loss_terms, mean_loss
 from avalanche_subspace.batches.objective import Objective
+from avalanche_subspace.curvature.kronecker.adapters import on_adapters, ways_since
 from avalanche_subspace.curvature.kronecker.curvature import Curvature
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.paths.segment import Segment
 from avalanche_subspace.steps.protection import STIFFNESS, Protection
 
-DAMPING, WEIGHT, PERIOD = 0.1, 1.0, 4
+DAMPING, WEIGHT = 0.1, 1.0
 _SCORED_SAMPLES = 256
 
 
@@ -49,8 +49,7 @@ class Consolidation(Protection):
     an eigenvector with eigenvalue λ, where each old task has a mean λ of 1. For a step of length d on n
     weights, μ = 10 · strength · d · √(c / n), where c is the layer's true mean eigenvalue for one output. So
     μ has no units but the outputs', and follows any optimiser and schedule. This is the penalty of the online
-    Laplace approximation (Ritter et al., 2018), as a proximal step. To save time, it acts on every fourth
-    step, four times as hard, and more often from a strength above 1.
+    Laplace approximation (Ritter et al., 2018), as a proximal step.
 
     **A path.** ``consolidate`` steps back along the ``CurvaturePath`` from the task's start, to where it
     counts as much as each earlier task, divided by the strength. It measures the curvature before and after
@@ -93,15 +92,6 @@ class Consolidation(Protection):
         super().__init__(model, samples=samples, parameters=parameters, forward=forward, rank=rank)
         check_range(0, 1e9, strength=strength)
         self.strength: float = strength
-        self._steps = 0
-
-    def state_dict(self) -> Saved:
-        """What has been consolidated, as plain data. ``torch.load(weights_only=True)`` opens it."""
-        return super().state_dict() | {"steps": self._steps}
-
-    def restore(self, state: Saved) -> None:
-        self._steps = state["steps"]
-        super().restore(state)
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -124,10 +114,18 @@ class Consolidation(Protection):
                 loss_before = _loss(task, seed) if segment.moving else None
             if segment.moving and self.strength:
                 self._step_back(segment, task, seed)
-            change = self._curvature().rough_change(segment.start) if segment.moving else 0.0
-            outcome = Outcome(loss_before, _loss(task, seed), change**0.5)
+            change = self._change_since({name: segment.start[name] for name in segment.moving})
+            outcome = Outcome(loss_before, _loss(task, seed), change)
             self.remember_task(task, index)
         return outcome
+
+    def _change_since(self, start: dict[str, Tensor]) -> float:
+        old = self._curvature()
+        return (
+            (sum(old.change_along(ways_since(old, start), scaled=False).values()) / self._tasks) ** 0.5
+            if start
+            else 0.0
+        )
 
     def _step_back(self, segment: Segment, task: Objective | Curvature, seed: int) -> None:
         old = self._curvature()
@@ -136,7 +134,7 @@ class Consolidation(Protection):
             new.add(task)
         else:
             new.add_moments(old.moments(task, seed, merge_adapters=True))
-        segment.bend(old.on_adapters(), new.on_adapters(), DAMPING, (None, None))
+        segment.bend(on_adapters(old), on_adapters(new), DAMPING, (None, None))
         segment.move_to(WEIGHT / (WEIGHT + self.strength * self._tasks))
 
     @contextmanager
@@ -158,16 +156,7 @@ class Consolidation(Protection):
         return None
 
     def _stiffness(self) -> float:
-        return STIFFNESS * self.strength * self._period
-
-    @property
-    def _period(self) -> int:
-        """A weak pull may as well make up for several steps at once."""
-        return max(int(PERIOD / max(self.strength, 1)), 1)
-
-    def _lets_pass(self) -> bool:
-        self._steps = 1 + self._steps * self._has_begun
-        return self._steps % self._period > 0
+        return STIFFNESS * self.strength
 
 
 def _loss(task: Objective | Curvature, seed: int) -> float | None:

@@ -214,7 +214,6 @@ class FilteringMethod(StepMethod):
         self._filters: dict[str, Filter | Pull] = {}
         self._made_for: list[tuple[Any, ...]] | None = None
         self._checked: list[Any] = []
-        self._is_passing = False
         self._before: dict[Tensor, Tensor] = {}
         self._rounding: dict[Tensor, Tensor] = {}
 
@@ -236,7 +235,7 @@ class FilteringMethod(StepMethod):
     def before_step(self, optimizer: Any) -> None:
         if not self._kept:
             return
-        if self._before or self._is_passing:  # The host was interrupted within the last step.
+        if self._before:  # The host was interrupted within the last step.
             self._watch = None
         held = self._held()
         is_new = optimizer not in self._checked
@@ -248,21 +247,10 @@ class FilteringMethod(StepMethod):
         if is_new or self._watch is None:
             self._watch = Watch(self.weights, held)
             self._checked.append(optimizer)
-        self._is_passing = self._lets_pass()
-        self._before = (
-            {} if self._is_passing else {parameter: parameter.detach().clone() for parameter in held}
-        )
-
-    def _lets_pass(self) -> bool:
-        """Whether the coming step is left as the optimiser makes it."""
-        return False
+        self._before = {parameter: parameter.detach().clone() for parameter in held}
 
     @torch.no_grad()
     def after_step(self, optimizer: Any) -> None:
-        if self._is_passing and self._watch:
-            _moves.intend(self._held())
-            self._watch.follow()
-            self._is_passing = False
         if not (before := self._before):
             return
         try:
@@ -282,7 +270,7 @@ class FilteringMethod(StepMethod):
     def undo_step(self) -> None:
         for parameter, value in self._before.items():
             parameter.copy_(value)
-        _moves.intend(self._held() if self._is_passing else self._before)
+        _moves.intend(self._before)
         self._before, self._rounding = {}, {}
 
     def _filter(self, each: Filter | Pull) -> None:

@@ -28,8 +28,8 @@ from avalanche_subspace.steps.filters import (
 from avalanche_subspace.steps.pull import DiagonalPull, KroneckerPull, LoRAPull, Pull
 
 # The pull's stiffness, alone and where a path follows.
-ALONE_STIFFNESS, STIFFNESS = 30.0, 3.0
-_USUAL_STRENGTH = 5.0
+ALONE_STIFFNESS, STIFFNESS = 150.0, 15.0
+_USUAL_STRENGTH, _LEAST_DOUBT = 5.0, 0.03
 
 
 def check_settings(
@@ -109,6 +109,7 @@ class Protection(FilteringMethod):
         self.rank = rank
         self.is_followed_by_path = False
         self._default_strength: float | None = None
+        self._spread, self._patterns = 0.0, self.parameters
         # Where the task began. They are made at the end of the one before, and filled in at the first step.
         self._anchors: dict[str, Tensor] = {}
         self._has_begun = False
@@ -130,11 +131,15 @@ class Protection(FilteringMethod):
     def state_dict(self) -> Saved:
         """What has been remembered, as plain data. ``torch.load(weights_only=True)`` opens it."""
         anchors = dict(self._anchors) if self._has_begun else {}
-        return super().state_dict() | {"anchors": anchors, "default_strength": self._default_strength}
+        return super().state_dict() | {
+            "anchors": anchors,
+            "default_strength": self._default_strength,
+            "spread": self._spread,
+        }
 
     def restore(self, state: Saved) -> None:
         self._anchors, self._default_strength = dict(state["anchors"]), state["default_strength"]
-        self._has_begun = bool(self._anchors)
+        self._has_begun, self._spread = bool(self._anchors), state["spread"]
         super().restore(state)
 
     def remember_task(self, task: Objective | Curvature, index: int) -> None:
@@ -202,6 +207,7 @@ class Protection(FilteringMethod):
             curvature.add(task)
         else:
             curvature.measure(task, seed)
+        self._spread = curvature.spread if self.parameters == self._patterns else self._spread
         return self._kept | curvature.balanced
 
     def _curvature(self) -> Curvature:
@@ -213,7 +219,7 @@ class Protection(FilteringMethod):
             "diagonal": self._kept.get("diagonal", {}),
             "sizes": self._kept.get("sizes", {}),
         }
-        curvature.tasks = self._tasks
+        curvature.tasks, curvature.spread = self._tasks, self._spread
         return curvature
 
     def _make_filters(self) -> dict[str, Filter | Pull]:
@@ -231,6 +237,8 @@ class Protection(FilteringMethod):
         # The layers' changes add up, and the square of a sum is at most their number times the sum of
         # squares.
         depth = max(len(curvature.balanced["layers"]), 1)
+        # A change of the logits matters less to a model that is sure of its predictions.
+        doubt = max(self._spread / max(self._tasks, 1), _LEAST_DOUBT)
 
         def anchor(parameter: Tensor) -> Tensor:
             kept = self._anchors.get(name := names[id(parameter)])
@@ -245,7 +253,7 @@ class Protection(FilteringMethod):
 
         def reach(name: str, count: int) -> float:
             """Times a step's length, it is about the change of an output that a random step would make."""
-            return depth * (curvature.size_of(name) / self._tasks / count) ** 0.5
+            return depth * doubt * (curvature.size_of(name) / self._tasks / count) ** 0.5
 
         for name, whole in curvature.layers():
             trained = whole.only(lambda parameter: parameter.requires_grad and parameter.is_leaf)

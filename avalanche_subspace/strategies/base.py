@@ -21,7 +21,7 @@ from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
 from avalanche_subspace._precision import fast_dtype
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.batches.outputs import UNSEEN
+from avalanche_subspace.heads.scoring import UNSEEN
 from avalanche_subspace.host.faults import request_final_evaluation
 from avalanche_subspace.host.labels import class_ids
 from avalanche_subspace.host.strategy import position, publish, team_of
@@ -129,7 +129,7 @@ class ExemplarStrategy(ResumableStrategy):
             return self.model.by_class_id(self._outputs.scores)
         # Evaluation and curvature keep their precision.
         outputs = self.model(self.mb_x, details=True)
-        logits = {"classifier": self.model.by_class_id(outputs.scores)}
+        logits = {"classifier": self.model.logits(outputs)}
         if self.is_training:
             return logits["classifier"]
         logits["nearest_mean"] = self.model.by_class_id(self._cosines_to_means(outputs.features))

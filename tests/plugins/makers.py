@@ -3,8 +3,11 @@
 from functools import partial
 
 from avalanche_subspace import (
+    ConsolidationPlugin,
     CurvaturePathPlugin,
     EOPCPlugin,
+    ForgettingPlugin,
+    GaussianHeadPlugin,
     GPMPlugin,
     HessianSpectrumPlugin,
     SubspaceProjectionPlugin,
@@ -12,6 +15,9 @@ from avalanche_subspace import (
 )
 
 PLUGINS = {
+    "consolidation": partial(ConsolidationPlugin, samples=20),
+    "Gaussian head": GaussianHeadPlugin,
+    "account": partial(ForgettingPlugin, samples=8),
     "protection": partial(SubspaceProtectionPlugin, samples=20),
     "GPM": partial(GPMPlugin, samples=20),
     "path": partial(CurvaturePathPlugin, samples=20),

@@ -123,6 +123,10 @@ def outcome(name, make):
         return "no"
     if type(plugin).__name__ == "HessianSpectrumPlugin":
         assert plugin.basis is not None and torch.equal(weights, alone(name))
+    elif type(plugin).__name__ == "ForgettingPlugin":
+        assert plugin.account is not None and torch.equal(weights, alone(name))
+    elif type(plugin).__name__ == "GaussianHeadPlugin":
+        assert plugin._state["scores"].any()
     else:
         assert weights.isfinite().all() and not torch.equal(weights, alone(name))
     return "yes"
@@ -130,7 +134,7 @@ def outcome(name, make):
 
 def documented():
     lines = (Path(__file__).parents[2] / "docs" / "forgetting.md").read_text().splitlines()
-    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.count("|") == 9]
+    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.count("|") == 12]
     return {
         name: dict(zip(rows[0][1:-1], row[1:-1], strict=True))
         for row in rows[2:]

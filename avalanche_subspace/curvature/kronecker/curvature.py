@@ -1,17 +1,15 @@
 """The one owner of old tasks' curvature. Every method reads it here."""
 
 import copy
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from avalanche_subspace._checks import check_counts
-from avalanche_subspace._flat import flatten, shared_corner, widened
+from avalanche_subspace._flat import expanded, flatten, shared_corner, widened
 from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace._precision import full_precision
 from avalanche_subspace._state import STATE_VERSION, Saved, check_version
@@ -23,7 +21,7 @@ from avalanche_subspace.curvature.kronecker import factors, lowrank, measuring
 from avalanche_subspace.curvature.kronecker.bases import Basis, eigenbasis
 from avalanche_subspace.curvature.kronecker.factors import Factors
 from avalanche_subspace.curvature.kronecker.layers import Layer, as_layer
-from avalanche_subspace.curvature.kronecker.layers.lora import adapters_of, merged
+from avalanche_subspace.curvature.kronecker.layers.lora import merged
 from avalanche_subspace.curvature.kronecker.lowrank import RANK, Factor
 from avalanche_subspace.curvature.kronecker.moments import Moments
 
@@ -81,8 +79,9 @@ class Curvature:
         parameters: names or patterns, such as ``"features.*"``, of the parameters to cover. A module's name
             stands for all that it holds. By default, all that train, except Avalanche's task heads.
         forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
-        scaled: whether to keep the true scale, which ``change`` needs. It takes a second backward pass and
-            doubles the memory. The protection and the path read each task at a mean eigenvalue of 1.
+        scaled: whether to keep the true scale, which ``change`` and the forecast of ``explain_forgetting``
+            need. That takes two more backward passes and triples the memory. The protection and the path read
+            each task at a mean eigenvalue of 1.
 
     Examples:
         >>> curvature = Curvature(model)
@@ -114,6 +113,8 @@ class Curvature:
         self.tasks = 0
         self.balanced = factors.empty()
         self.scaled = factors.empty() if scaled else None
+        self.fisher = factors.empty() if scaled else None
+        self.spread = 0.0
         self.roles = Roles(idle=[], heads=[], statistics=[])
 
     def add(self, batches: "Data | Curvature", *, forward: Forward | None = None) -> None:
@@ -147,27 +148,12 @@ class Curvature:
         if Weights(other_model).model is self.weights.model:
             raise ValueError("change() compares two models. Take copy.deepcopy(model) before training.")
         ours, theirs = (Weights(merged(model)) for model in (self.weights.model, other_model))
-        view, later = self.seen_from(ours), theirs.parameters()
-        names = {id(p): name for name, p in ours.parameters().items()}
-
-        def way(parameter: Tensor) -> Tensor:
-            name, result = names[id(parameter)], torch.zeros_like(widened(parameter))
+        later, ways = theirs.parameters(), {}
+        for name, parameter in ours.parameters().items():
             if name not in later or later[name].ndim != parameter.ndim:
                 raise ValueError(f"other_model has no {name} like this model's, so it is not a version of it")
-            corner = shared_corner(parameter.shape, later[name].shape)
-            result[corner] = later[name][corner].to(result) - parameter[corner]
-            return result
-
-        changes: dict[str, float] = {}
-        with full_precision(ours.device):
-            for name, each in view.layers(scaled=True):
-                matrix = each.layer.join([way(parameter) for parameter in each.layer.parameters])
-                changes[name] = lowrank.squared_norm(matrix, each.outputs, each.inputs).item()
-        for name, (parameters, shape, values) in view.diagonals(scaled=True):
-            squares = flatten(map(way, parameters)).view(shape)[shared_corner(shape, values.shape)].square()
-            module = name.rpartition(".")[0]
-            changes[module] = changes.get(module, 0) + (squares * values).sum().item()
-        return changes
+            ways[name] = expanded(later[name], widened(parameter)).sub_(parameter)
+        return self.seen_from(ours).change_along(ways)
 
     def state_dict(self) -> Saved:
         """What has been measured, as plain data. ``torch.load(weights_only=True)`` opens it."""
@@ -177,6 +163,8 @@ class Curvature:
             "tasks": self.tasks,
             "balanced": self.balanced,
             "scaled": self.scaled,
+            "fisher": self.fisher,
+            "spread": self.spread,
             "roles": self.roles,
         }
 
@@ -187,7 +175,7 @@ class Curvature:
         check_version(self, state["version"])
         check_fits(self.weights, state["balanced"])
         self.tasks, self.balanced, self.scaled = state["tasks"], state["balanced"], state["scaled"]
-        self.roles = state["roles"]
+        self.roles, self.fisher, self.spread = state["roles"], state["fisher"], state["spread"]
 
     # What the methods use.
 
@@ -210,13 +198,16 @@ class Curvature:
             self.rank,
             earlier=measuring.columns_of(self.balanced["layers"]),
             merge_adapters=merge_adapters,
-            kinds=("plain",) if self.scaled is None else ("centred", "plain"),
+            kinds=("plain",) if self.scaled is None else ("fisher", "centred", "plain"),
         )
         return measuring.measure(objective, self.weights, request, seed)
 
     def add_moments(self, moments: Moments) -> None:
-        scaled = self.scaled and factors.true_to_scale(moments, self.weights)
-        self._add(factors.balanced(moments, self.weights), scaled, 1)
+        true = (
+            self.scaled and factors.true_to_scale(moments, each, self.weights)
+            for each in (moments.centred, moments.fisher)
+        )
+        self._add(factors.balanced(moments, self.weights), *true, tasks=1, spread=moments.spread)
 
     def layers(self, *, scaled: bool = False) -> Iterator[tuple[str, LayerCurvature]]:
         """Those that the model has now, on their devices. One that has grown is larger than its factors."""
@@ -242,58 +233,37 @@ class Curvature:
                 parameters, shape = groups[name]
                 yield name, DiagonalCurvature(parameters, shape, values.to(parameters[0].device))
 
+    @torch.no_grad()
+    def change_along(self, ways: Mapping[str, Tensor], *, scaled: bool = True) -> dict[str, float]:
+        """For these changes of the parameters, by name. Balanced factors give that of one output."""
+        names, changes = {id(p): name for name, p in self.weights.parameters().items()}, dict[str, float]()
+
+        def way(parameter: Tensor) -> Tensor:
+            return (
+                ways[name] if (name := names[id(parameter)]) in ways else torch.zeros_like(widened(parameter))
+            )
+
+        with full_precision(self.weights.device):
+            for name, each in self.layers(scaled=scaled):
+                matrix = each.layer.join([way(parameter) for parameter in each.layer.parameters])
+                size = 1 if scaled else self.size_of(name) / each.tasks
+                changes[name] = size * lowrank.squared_norm(matrix, each.outputs, each.inputs).item()
+        for name, (parameters, shape, values) in self.diagonals(scaled=scaled):
+            squares = flatten(map(way, parameters)).view(shape)[shared_corner(shape, values.shape)].square_()
+            module, size = name.rpartition(".")[0], 1 if scaled else self.size_of(name) / self.tasks
+            changes[module] = changes.get(module, 0) + size * squares.mul_(values).sum().item()
+        return changes
+
+    def in_fisher_norm(self) -> "Curvature":
+        """The same, with the softmax's Fisher information in place of the centred logits' squares."""
+        view = self.seen_from(self.weights)
+        view.scaled = self.fisher
+        return view
+
     def size_of(self, name: str) -> float:
         """The true mean eigenvalue of a layer or a diagonal for one output, summed over the tasks."""
         sizes = self.balanced["sizes"]
         return sizes[name] if name in sizes else self.weights.with_copies(sizes)[name]
-
-    @torch.no_grad()
-    def rough_change(self, earlier: Mapping[str, Tensor]) -> float:
-        """The mean squared change of an output of a task since these weights, by the balanced factors."""
-        names, total = {id(p): name for name, p in self.weights.parameters().items()}, 0.0
-        adapters = adapters_of(self.weights, self.weights.chosen(self.parameters))
-
-        def way(parameter: Tensor) -> Tensor:
-            return widened(parameter) - earlier[names[id(parameter)]]
-
-        for name, each in self.layers():
-            matrix = each.layer.join([way(parameter) for parameter in each.layer.parameters])
-            for a in adapters.get(name, ()):
-                (down, up), (of_down, of_up) = (
-                    [f(p).flatten(1) for p in (a.down, a.up)] for f in (widened, way)
-                )
-                matrix[:, :, each.layer.bias :] += a.scale * (of_up @ (down - of_down) + up @ of_down)
-            total += (
-                lowrank.squared_norm(matrix, each.outputs, each.inputs).item()
-                * self.size_of(name)
-                / each.tasks
-            )
-        for name, (parameters, shape, values) in self.diagonals():
-            squares = flatten(map(way, parameters)).view(shape)[shared_corner(shape, values.shape)].square_()
-            total += (squares * values).sum().item() * self.size_of(name) / self.tasks
-        return total / self.tasks
-
-    def on_adapters(self) -> "Curvature":
-        """With factors for each LoRA's two matrices, as if the other stayed as it is now."""
-        layers, names = (
-            dict(self.balanced["layers"]),
-            {id(p): n for n, p in self.weights.parameters().items()},
-        )
-        adapters = adapters_of(self.weights, self.weights.chosen(self.parameters))
-        for name, whole in self.layers():
-            kept = whole.only(partial(operator.is_, whole.layer.module.weight))
-            for adapter in adapters.get(name, ()):
-                down, up = (widened(p.detach()).flatten(1)[None] for p in (adapter.down, adapter.up))
-                of_down = lowrank.seen_through(kept.outputs, up), kept.inputs
-                of_up = kept.outputs, lowrank.seen_through(kept.inputs, down.mT)
-                for matrix, sides in ((adapter.down, of_down), (adapter.up, of_up)):
-                    outputs, inputs = map(lowrank.normalised, sides)
-                    layers[names[id(matrix)].removesuffix(".weight")] = factors.LayerFactors(
-                        bias=False, unit=1.0, count=1, outputs=outputs, inputs=inputs, mean=None
-                    )
-        view = self.seen_from(self.weights)
-        view.balanced = self.balanced | {"layers": layers}
-        return view
 
     def _factors(self, scaled: bool) -> Factors:
         kept = self.scaled if scaled else self.balanced
@@ -314,13 +284,21 @@ class Curvature:
                 lambda name: is_chosen(name, self.parameters),
             )
 
-        self._add(chosen(other.balanced), other.scaled and chosen(other.scaled), other.tasks)
+        self._add(
+            chosen(other.balanced),
+            *(each and chosen(each) for each in (other.scaled, other.fisher)),
+            tasks=other.tasks,
+            spread=other.spread,
+        )
         self.roles = other.roles
 
-    def _add(self, balanced: Factors, scaled: Factors | None, tasks: int) -> None:
-        balanced = factors.total(self.balanced, balanced)
-        scaled = self.scaled and scaled and factors.total(self.scaled, scaled)
-        self.balanced, self.scaled, self.tasks = balanced, scaled, self.tasks + tasks
+    def _add(self, balanced: Factors, *true: Factors | None, tasks: int, spread: float) -> None:
+        balanced, pairs = (
+            factors.total(self.balanced, balanced),
+            zip((self.scaled, self.fisher), true, strict=True),
+        )
+        self.scaled, self.fisher = (ours and theirs and factors.total(ours, theirs) for ours, theirs in pairs)
+        self.balanced, self.tasks, self.spread = balanced, self.tasks + tasks, self.spread + spread
 
 
 def check_fits(weights: Weights, kept: Mapping[str, object]) -> None:

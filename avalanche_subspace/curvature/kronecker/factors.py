@@ -13,7 +13,7 @@ from avalanche_subspace._flat import grown
 from avalanche_subspace._weights import Weights
 from avalanche_subspace.curvature.kronecker import lowrank
 from avalanche_subspace.curvature.kronecker.lowrank import Factor
-from avalanche_subspace.curvature.kronecker.moments import Moments
+from avalanche_subspace.curvature.kronecker.moments import Gradients, Moments
 
 
 class LayerFactors(TypedDict):
@@ -70,14 +70,17 @@ def balanced(moments: Moments, weights: Weights) -> Factors:
     }
 
 
-def true_to_scale(moments: Moments, weights: Weights) -> Factors:
+def true_to_scale(moments: Moments, gradients: Gradients | None, weights: Weights) -> Factors:
     """Each layer has the trace that was measured, for one output."""
-    assert moments.centred is not None
-    centred, layers = moments.centred, {}
+    assert gradients is not None
+    layers = {}
     for name, layer in moments.layers.items():
-        outputs, inputs = lowrank.normalised(centred.outputs[name]), lowrank.normalised(moments.inputs[name])
+        outputs, inputs = (
+            lowrank.normalised(gradients.outputs[name]),
+            lowrank.normalised(moments.inputs[name]),
+        )
         size = (lowrank.traces(outputs) @ lowrank.traces(inputs)).item()
-        share = max(centred.traces[name] / centred.rows / (size or 1), 1e-30)
+        share = max(gradients.traces[name] / gradients.rows / (size or 1), 1e-30)
         outputs, inputs = (lowrank.divided(side, 1 / share) for side in (outputs, inputs))
         layers[name] = LayerFactors(
             bias=layer.bias,
@@ -87,7 +90,7 @@ def true_to_scale(moments: Moments, weights: Weights) -> Factors:
             outputs=outputs,
             inputs=inputs,
         )
-    diagonal = {name: centred.diagonal[name] / centred.rows for name in centred.diagonal}
+    diagonal = {name: gradients.diagonal[name] / gradients.rows for name in gradients.diagonal}
     return {"layers": layers, "diagonal": _by_group(diagonal, weights), "sizes": {}}
 
 

@@ -17,7 +17,13 @@ from avalanche_subspace._isolation import derived_seed, private_randomness
 from avalanche_subspace._precision import full_precision
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace.batches.objective import Passes
-from avalanche_subspace.batches.outputs import centred_like, counted_numbers, counted_outputs
+from avalanche_subspace.batches.outputs import (
+    centred_like,
+    counted_numbers,
+    counted_outputs,
+    fisher_like,
+    softmax_spread,
+)
 from avalanche_subspace.curvature.kronecker import lowrank
 from avalanche_subspace.curvature.kronecker.layers import Layer
 from avalanche_subspace.curvature.kronecker.lowrank import Factor, SecondMoment
@@ -26,6 +32,8 @@ from avalanche_subspace.parallel import Team
 
 # A layer's input is unfolded in pieces of at most this many numbers.
 _UNFOLDED = 1 << 22
+# By kind, what the random signs become, given the logits.
+_DIRECTIONS = {"plain": lambda signs, _: signs, "centred": centred_like, "fisher": fisher_like}
 
 
 @dataclass
@@ -33,7 +41,7 @@ class Gradients:
     """Sums over samples, for one kind of signs. ``outputs`` is by layer, and ``diagonal`` by parameter.
 
     ``rows`` counts the samples, tokens or pixels, and ``numbers`` their outputs. Each layer's trace is exact
-    for centred logits, and otherwise that of its factors.
+    but for the plain kind, where it is that of its factors.
     """
 
     outputs: dict[str, Factor] = field(default_factory=dict)
@@ -48,12 +56,14 @@ class Moments:
     layers: dict[str, Layer]
     inputs: dict[str, Factor] = field(default_factory=dict)
     means: dict[str, Tensor] = field(default_factory=dict)
+    spread: float = 1.0
     plain: Gradients | None = None
     centred: Gradients | None = None
+    fisher: Gradients | None = None
 
     @property
     def diagonal(self) -> dict[str, Tensor]:
-        either = self.plain or self.centred
+        either = self.plain or self.centred or self.fisher
         assert either is not None
         return either.diagonal
 
@@ -114,9 +124,10 @@ class _Sums:
             self._sides |= {
                 (kind, name): SecondMoment(lowrank.rank_for(outputs, inputs, rank)) for kind in kinds
             }
-        # By "traces" and layer, or by the kind of signs and parameter.
+        # By the kind of signs, and a parameter or the layer whose trace it is.
         self._others: dict[tuple[str, str], Tensor] = {}
         self._rows = self._numbers = 0
+        self._spread = 0.0
         self._agreed: set[tuple[str, str]] = set()
 
     def add_in_turn(
@@ -154,8 +165,8 @@ class _Sums:
         def first_look(kind: str, name: str, call: object, x: Tensor, by_y: Tensor) -> None:
             rows = self._layers[name].output_rows(by_y)
             self._sides[kind, name].add(widened(rows))
-            if kind == "centred":
-                self._accumulate(("traces", name), self._layers[name].traces(x, rows))
+            if kind != "plain":
+                self._accumulate((f"{kind} traces", name), self._layers[name].traces(x, rows))
             if kind == self._kinds[-1] and (not gates or is_nonzero(rows).all()):
                 self._add_inputs(name, x, is_nonzero(rows))
             elif kind == self._kinds[-1]:
@@ -165,12 +176,11 @@ class _Sums:
             if call in doubtful:
                 self._add_inputs(name, x, doubtful[call] | is_nonzero(self._layers[name].output_rows(by_y)))
 
+        self._rows += max(map(counted_outputs, outputs))
+        self._spread += sum(map(softmax_spread, outputs))
         self._numbers += sum(map(counted_numbers, outputs))
         for kind in self._kinds:
-            directions = signs
-            if kind == "centred":
-                directions = [centred_like(sign, y.detach()) for sign, y in zip(signs, outputs, strict=True)]
-                self._rows += max(map(counted_outputs, outputs))
+            directions = [_DIRECTIONS[kind](sign, y.detach()) for sign, y in zip(signs, outputs, strict=True)]
             gradients = taps.carry_back(outputs, directions, partial(first_look, kind), list(others.values()))
             # The signs are independent, so the products between samples vanish on average.
             for name, gradient in zip(others, gradients, strict=True):
@@ -217,7 +227,10 @@ class _Sums:
             )
             for kind in self._kinds
         }
-        moments = Moments({}, plain=found.get("plain"), centred=found.get("centred"))
+        moments = Moments(
+            {}, plain=found.get("plain"), centred=found.get("centred"), fisher=found.get("fisher")
+        )
+        moments.spread = sum(team.gathered(self._spread)) / max(rows, 1)
         for name, layer in self._layers.items():
             if (inputs := self._sides.pop(("inputs", name))).sums:
                 moments.layers[name] = layer = replace(layer, unit=units.get(name) or inputs.typical_size())
@@ -230,7 +243,7 @@ class _Sums:
                         moments.inputs[name]
                     )
                     moments.plain.traces[name] = (product / inputs.sums["count"].clamp(min=1)).item()
-                if moments.centred:
-                    of_weight, of_bias = others["traces", name].tolist()
-                    moments.centred.traces[name] = of_weight + layer.bias * layer.unit**2 * of_bias
+                for kind in set(self._kinds) - {"plain"}:
+                    of_weight, of_bias = others[f"{kind} traces", name].tolist()
+                    found[kind].traces[name] = of_weight + layer.bias * layer.unit**2 * of_bias
         return moments

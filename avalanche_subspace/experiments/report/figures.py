@@ -16,6 +16,7 @@ from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.records import Curve, Result, Scalars
 from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.metrics.formulas import seen_accuracies
+from avalanche_subspace.paths.account.picture import layers_picture
 
 MAX_LINES = 20
 MAX_PANELS = 20
@@ -130,10 +131,17 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
 
     for name, title, prefix in (
         ("training_loss", "Training loss", "Loss_Epoch"),
+        ("old_loss", "Rise of the old loss in each experience", "Forgetting/rise"),
         ("largest_eigenvalue", "Largest Hessian eigenvalue", "Hessian_eigenvalues_top/001"),
     ):
         if having := {key: log for key, log in logs.items() if _curves(log, prefix)}:
-            figure, [axes] = _panels(1, 1, (8, 3), "step", title.lower().replace("hessian ", ""))
+            figure, [axes] = _panels(
+                1,
+                1,
+                (8, 3),
+                "step",
+                title.lower().replace("hessian ", "").removesuffix(" in each experience"),
+            )
             _mark_boundaries(axes, next(iter(having.values())))
             for (index, label), log in having.items():
                 for curve in _curves(log, prefix).values():
@@ -143,6 +151,13 @@ def _curve_figures(variants: Sequence[Variant]) -> Iterator[Drawn]:
             yield name, f"{title} (first seed)", _legend(figure)
 
     yield from _free_share(logs)
+    for (index, label), log in logs.items():
+        by_layer: dict[int, dict[str, float]] = {}
+        for tag, curve in _curves(log, "Forgetting_by_layer/").items():
+            for experience, part in zip(curve["steps"], curve["values"], strict=True):
+                by_layer.setdefault(experience, {})[tag.partition("/")[2]] = part
+        if by_layer:
+            yield f"forgetting_{index}", f"Where {label} forgot (first seed)", layers_picture(by_layer)
     if spectra := {label: log for (_, label), log in logs.items() if _curves(log, "Hessian_eigenvalues_top")}:
         yield (
             "eigenvalues",

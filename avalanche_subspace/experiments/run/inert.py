@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.heads.gaussians import predict
 
 
 class Stub:
@@ -140,6 +141,8 @@ class Reviver:
         home, name = getattr(value, "origin", ("", "")) if isinstance(value, type) else ("", "")
         if getattr(vars(F).get(name), "__module__", None) == home == F.__name__:  # An activation, say.
             return vars(F)[name]
+        if (home, name) == (predict.__module__, predict.__name__):
+            return predict
         if isinstance(value, Stub | type | partial):
             raise _NotDataError("an object")
         if isinstance(value, dict):

@@ -54,7 +54,7 @@ def is_adapted(model: Any) -> bool:
 
 def merged(model: Any) -> nn.Module:
     """A model without adapters, which computes what this one does."""
-    return _independent_copy(model).merge_and_unload() if is_adapted(model) else model
+    return independent_copy(model).merge_and_unload() if is_adapted(model) else model
 
 
 def before_adapting(model: Any) -> nn.Module:
@@ -66,7 +66,7 @@ def before_adapting(model: Any) -> nn.Module:
                 f"start is the model inside end, whose own weights init_lora_weights={start!r} and "
                 f"bias={bias!r} have changed. Take start = copy.deepcopy(model) before adapting it."
             )
-    twin: Any = _independent_copy(model)
+    twin: Any = independent_copy(model)
     for wrapper in twin.modules():
         for trained in (
             getattr(wrapper, "modules_to_save", {}).values() if hasattr(wrapper, "original_module") else ()
@@ -75,9 +75,10 @@ def before_adapting(model: Any) -> nn.Module:
     return twin.unload()
 
 
-def _independent_copy(model: Any) -> Any:
+def independent_copy(model: Any) -> Any:
     """Trainers replace ``forward`` by a closure, which would go on calling the original's layers."""
-    twin = copy.deepcopy(model)
+    kept = (value for module in model.modules() for value in vars(module).values())
+    twin = copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
     for module in twin.modules():
         if getattr(vars(module).get("forward"), "__closure__", None):
             del module.forward

@@ -1,0 +1,133 @@
+"""Log where each experience makes the model forget the earlier ones."""
+
+from typing import Any
+
+import torch
+from avalanche.models import avalanche_forward
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from avalanche_subspace._checks import check_counts
+from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace._state import Saved
+from avalanche_subspace.batches.loaders import LoaderObjective
+from avalanche_subspace.batches.losses import loss_terms, mean_loss
+from avalanche_subspace.batches.sampling import batches_of, read_seeded
+from avalanche_subspace.curvature.kronecker.lowrank import RANK
+from avalanche_subspace.host.faults import copy_model
+from avalanche_subspace.host.objective import StrategyObjective
+from avalanche_subspace.host.strategy import Strategy, publish, team_of
+from avalanche_subspace.host.support import Need
+from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.paths.account.explain import account_of
+from avalanche_subspace.paths.account.picture import layers_picture
+from avalanche_subspace.paths.account.result import Account
+from avalanche_subspace.plugins.base import Adapter
+
+
+class ForgettingPlugin(Adapter):
+    """After each experience, log where the loss on the earlier ones has risen, as ``explain_forgetting``
+    finds it.
+
+    It keeps some training samples of each experience, for measuring only, and never changes training. The
+    loss is the strategy's criterion if that is one of torch's, and else the cross-entropy.
+
+    By experience, it logs ``Forgetting/total``, ``unexplained``, ``directions_for_half`` and
+    ``directions_for_nine_tenths``, each layer's part as ``Forgetting_by_layer/<name>``, and the picture
+    ``Forgetting/layers``. By step, it logs ``Forgetting/rise`` since the experience began.
+
+    Args:
+        samples: the number that it keeps of each experience.
+        every: the steps between two measurements of the rise.
+        rank: as for ``Curvature``.
+
+    Attributes:
+        account: the latest, or None before the first. It is not kept in checkpoints.
+
+    Examples:
+        >>> plugin = ForgettingPlugin()
+        >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[plugin], **options)
+        >>> metrics = strategy.train(benchmark.train_stream)
+        >>> metrics["Forgetting/total"] == plugin.account.total
+        True
+    """
+
+    READS_WEIGHTS = True
+    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.CLASS_SCORES)
+
+    def __init__(self, *, samples: int = 128, every: int = 50, rank: int | None = RANK) -> None:
+        super().__init__()
+        check_counts(samples=samples, every=every, rank=1 if rank is None else rank)
+        self.samples, self.every, self.rank = samples, every, rank
+        self.account: Account | None = None
+        self._batches: list[Any] = []
+        self._by_layer: dict[int, dict[str, float]] = {}
+        # The model and the old loss from before this experience.
+        self._start: tuple[nn.Module, float] | None = None
+
+    def before_train_dataset_adaptation(self, strategy: Strategy, **kwargs: Any) -> None:
+        if self._batches and not self._start:  # Before the head grows.
+            self._start = copy_model(strategy.model), self._old_loss(strategy)
+            self._start[0].zero_grad()
+
+    def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
+        if self._start and strategy.clock.train_iterations % self.every == 0:
+            rise = self._old_loss(strategy) - self._start[1]
+            publish(strategy, self, {"Forgetting/rise": rise}, strategy.clock.train_iterations)
+
+    def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
+        start, self._start = self._start, None
+        with private_randomness(seed := derived_seed("Forgetting", strategy.clock.train_exp_counter)):
+            if start:
+                ends = (AvalancheWeights(model) for model in (start[0], strategy.model))
+                self.account = account_of(
+                    *ends, self._batches, _criterion(strategy), self.rank, _forward, team_of(strategy)
+                )  # type: ignore[call-arg]
+                self._log(strategy, self.account)
+            data = StrategyObjective(strategy, kwargs, strategy.experience.dataset.eval())
+            for rows in batches_of(data, self.samples, seed):
+                self._batches.append(
+                    tree_map_only(torch.Tensor, torch.Tensor.cpu, list(read_seeded(data, seed, rows).whole()))
+                )
+
+    def _old_loss(self, strategy: Strategy) -> float:
+        with private_randomness(0):
+            old = LoaderObjective(
+                AvalancheWeights(strategy.model),
+                self._batches,
+                _forward,
+                _criterion(strategy),
+                team_of(strategy),
+            )
+            return mean_loss(old, loss_terms(old, 2 * old.population * old.row_size, 0))
+
+    def _log(self, strategy: Strategy, account: Account) -> None:
+        experience = strategy.clock.train_exp_counter
+        self._by_layer[experience] = account.by_layer
+        values = {
+            "total": account.total,
+            "unexplained": account.unexplained,
+            "directions_for_half": account.directions_for(0.5),
+            "directions_for_nine_tenths": account.directions_for(0.9),
+            "layers": layers_picture(self._by_layer),
+        }
+        named = {f"Forgetting/{key}": value for key, value in values.items() if value is not None}
+        named |= {f"Forgetting_by_layer/{name or 'model'}": part for name, part in account.by_layer.items()}
+        publish(strategy, self, named, experience)
+        publish(strategy, self, {"Forgetting/rise": account.total}, strategy.clock.train_iterations)
+
+    def _save(self) -> Saved:
+        return {"batches": self._batches, "by_layer": self._by_layer, "start": self._start}
+
+    def _load(self, data: Saved) -> None:
+        self._batches, self._by_layer, self._start = data["batches"], data["by_layer"], data["start"]
+
+
+def _forward(model: nn.Module, batch: Any) -> Any:
+    device = next(model.parameters()).device
+    x, tasks = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), [batch[0], batch[-1]])
+    return avalanche_forward(model, x, tasks)
+
+
+def _criterion(strategy: Strategy) -> Any:
+    return strategy._criterion if type(strategy._criterion).__module__.startswith("torch.") else None

@@ -1,0 +1,146 @@
+import copy
+import io
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.stats import multivariate_normal
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
+from torch import nn
+
+from avalanche_subspace import GaussianHead, Protection
+from avalanche_subspace.heads.gaussians import Gaussians
+from avalanche_subspace.heads.moments import Classes
+from benchmarks.speed.memory import peak
+from tests.helpers import random_state
+
+CPU = torch.device("cpu")
+
+
+def clouds(classes=4, each=60, size=5):
+    y = torch.arange(classes * each) % classes
+    x = torch.einsum("nd,nde->ne", torch.randn(len(y), size), torch.randn(classes, size, size)[y])
+    return x + 2 * torch.randn(classes, size)[y], y
+
+
+def batches(x, y, size=17):
+    return list(zip(x.split(size), y.split(size), strict=True))
+
+
+def fitted(x, y, shrinkage, share):
+    classes, gaussians = Classes(), Gaussians()
+    for batch in batches(x, y):
+        classes.add(*batch)
+    gaussians.set(classes, shrinkage, share, CPU)
+    return gaussians
+
+
+def test_it_coincides_with_scikit_learns_discriminants():
+    x, y = clouds()
+    linear = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.2).fit(x, y)
+    np.testing.assert_allclose(fitted(x, y, 0.2, 0)(x).softmax(dim=1), linear.predict_proba(x), atol=1e-3)
+    x, y = clouds(each=400)
+    own = QuadraticDiscriminantAnalysis(tol=1e-12).fit(x.double(), y).predict(x.double())
+    assert (fitted(x, y, 0, 0.9999)(x).argmax(dim=1).numpy() == own).mean() > 0.995
+
+
+def test_a_mixture_gives_the_dense_likelihoods():
+    x, y = clouds()
+    own = [x[y == label].double().T.cov(correction=0) for label in range(4)]
+    shared = sum(own) / 4
+    shared = 0.9 * shared + 0.1 * shared.diag().mean() * torch.eye(5)
+    dense = [multivariate_normal(x[y == c].mean(0), 0.7 * shared + 0.3 * own[c]).logpdf(x) for c in range(4)]
+    torch.testing.assert_close(
+        fitted(x, y, 0.1, 0.3)(x).log_softmax(1).double(),
+        torch.tensor(np.stack(dense, 1)).log_softmax(1),
+        atol=2e-3,
+        rtol=1e-3,
+    )
+
+
+def test_a_linear_drift_is_followed_and_a_class_may_come_back():
+    (x, y), model = clouds(each=300), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 4))
+    nn.init.eye_(model[0].weight)
+    head, is_first = GaussianHead(model), (y < 2) | ((y == 2) & (x[:, 0] > x[y == 2, 0].mean()))
+    head.update(batches(x[is_first], y[is_first]))
+    model[0].weight.data += 0.2 * torch.randn(5, 5)
+    head.update(batches(x[~is_first], y[~is_first]))
+    expected = fitted(model[0](x).detach(), y, *head.gaussians.settings.tolist())
+    torch.testing.assert_close(head.gaussians.means, expected.means, atol=0.1, rtol=0)
+    assert torch.dist(head.gaussians.covariance, expected.covariance) < 0.03 * expected.covariance.norm()
+    assert head.gaussians.counts.tolist() == [300] * 4
+
+
+@pytest.mark.parametrize("each", [1, 2, 5])
+def test_few_samples_constant_features_and_gaps_in_the_ids(each):
+    y = torch.tensor([3, 7, 12]).repeat(each)
+    x = F.pad(5 * torch.randn(13, 30)[y] + 0.1 * torch.randn(len(y), 30), (0, 2), value=-4)
+    head = GaussianHead(model := nn.Linear(32, 13))
+    head.update(batches(x[y < 12], y[y < 12]))
+    head.update(batches(x[y == 12], y[y == 12]))
+    assert torch.equal(model.eval()(x).argmax(dim=1), y)
+    assert set(model(1e4 * torch.randn(200, 32)).argmax(dim=1).tolist()) <= {3, 7, 12}
+
+
+def test_the_share_is_chosen_from_the_data():
+    y = torch.arange(600) % 2
+    x, shares = torch.randn(600, 20), []
+    for features in (x + y[:, None] * 0.3, x * torch.where(torch.arange(20) % 2 == y[:, None], 1, 2)):
+        (head := GaussianHead(nn.Linear(20, 2))).update(batches(features, y))
+        shares.append(head.gaussians.settings[1].item())
+    assert shares[0] <= 0.21 and shares[1] >= 0.4
+
+
+def test_copies_state_dicts_and_exports_predict_alike_and_nothing_else_changes():
+    def network():
+        return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+
+    (x, y), model = clouds(), network()
+    head, before, randomness = GaussianHead(model), copy.deepcopy(model[:3].state_dict()), random_state()
+    head.update(batches(x, y))
+    torch.testing.assert_close(model[:3].state_dict(), before, atol=0, rtol=0)
+    assert model.training and random_state() == randomness
+    GaussianHead(fresh := network())
+    fresh.load_state_dict(model.eval().state_dict())
+    torch.save(model, file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for other in (
+        copy.deepcopy(model),
+        fresh.eval(),
+        saved,
+        torch.export.export(model, (x,)).module(),
+        torch.jit.trace(model, x[:3]),
+    ):
+        torch.testing.assert_close(other(x), model(x))
+    assert not torch.allclose(model(x), F.linear(model[:3](x), model[3].weight, model[3].bias))
+
+
+def test_a_protection_holds_the_features_and_not_only_the_logits():
+    drifts, (x, _) = [], clouds(2)
+    for has_head in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+        has_head and GaussianHead(model)
+        (guard := Protection(model, strength=1e4)).remember([x])
+        guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        before = model[0](x).detach()
+        model[0](x).square().mean().backward()
+        optimizer.step()
+        drifts.append((model[0](x) - before).norm())
+    assert drifts[1] < 0.02 * drifts[0]
+
+
+def test_a_layer_that_is_not_the_last_is_refused():
+    model = nn.ModuleDict({"head": nn.Linear(8, 4), "body": nn.Linear(5, 8)})
+    model.forward = lambda x: model["head"](model["body"](x))
+    with pytest.raises(ValueError, match="Name the last layer"):
+        GaussianHead(model).update(batches(*clouds()))
+
+
+@pytest.mark.slow
+def test_a_thousand_classes_of_768_features_fit_in_500_megabytes():
+    head = GaussianHead(nn.Linear(768, 1000))
+    stream = ((torch.randn(200, 768), first + torch.arange(200) % 2) for first in range(0, 1000, 2))
+    assert peak(lambda: head.update(stream)) < 500e6
+    assert sum(buffer.nbytes for buffer in head.gaussians.buffers()) < 160e6
