@@ -80,6 +80,7 @@ def filtering_state(state: Stored) -> Stored:
         "anchors": {},
         "default_strength": 5.0,
         "spread": 0.0,
+        "steps": 0,
         **state,
         "kept": _with_units(state["kept"]),
     }

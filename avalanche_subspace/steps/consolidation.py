@@ -20,7 +20,7 @@ from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.paths.segment import Segment
 from avalanche_subspace.steps.protection import STIFFNESS, Protection
 
-DAMPING, WEIGHT = 0.1, 1.0
+DAMPING, WEIGHT = 0.05, 1.0
 _SCORED_SAMPLES = 256
 
 

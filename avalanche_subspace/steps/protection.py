@@ -28,8 +28,9 @@ from avalanche_subspace.steps.filters import (
 from avalanche_subspace.steps.pull import DiagonalPull, KroneckerPull, LoRAPull, Pull
 
 # The pull's stiffness, alone and where a path follows.
-ALONE_STIFFNESS, STIFFNESS = 150.0, 15.0
-_USUAL_STRENGTH, _LEAST_DOUBT = 5.0, 0.03
+ALONE_STIFFNESS, STIFFNESS = 600.0, 60.0
+_EASING_STEPS, _EASIEST = 30, 0.1
+_USUAL_STRENGTH, _LEAST_DOUBT = 5.0, 0.05
 
 
 def check_settings(
@@ -112,7 +113,7 @@ class Protection(FilteringMethod):
         self._spread, self._patterns = 0.0, self.parameters
         # Where the task began. They are made at the end of the one before, and filled in at the first step.
         self._anchors: dict[str, Tensor] = {}
-        self._has_begun = False
+        self._steps = 0
 
     def remember(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -135,16 +136,17 @@ class Protection(FilteringMethod):
             "anchors": anchors,
             "default_strength": self._default_strength,
             "spread": self._spread,
+            "steps": self._steps,
         }
 
     def restore(self, state: Saved) -> None:
         self._anchors, self._default_strength = dict(state["anchors"]), state["default_strength"]
-        self._has_begun, self._spread = bool(self._anchors), state["spread"]
+        self._steps, self._spread = state["steps"], state["spread"]
         super().restore(state)
 
     def remember_task(self, task: Objective | Curvature, index: int) -> None:
         super().remember_task(task, index)
-        self._has_begun = False
+        self._steps = 0
 
     def before_step(self, optimizer: Any) -> None:
         super().before_step(optimizer)
@@ -154,7 +156,11 @@ class Protection(FilteringMethod):
             self._anchors = {name: a for name, a in self._anchors.items() if id(live.get(name)) in held}
             for name, anchor in self._anchors.items():
                 anchor.copy_(live[name].detach())
-            self._has_begun = True
+        self._steps += bool(self._kept)
+
+    @property
+    def _has_begun(self) -> bool:
+        return self._steps > 0
 
     @property
     def _filter_strength(self) -> float | None:
@@ -166,7 +172,10 @@ class Protection(FilteringMethod):
 
     def _filter(self, each: Filter | Pull) -> None:
         if isinstance(each, Pull):
-            each.apply(self._before, self._stiffness())
+            # A long task has more to say for itself.
+            each.apply(
+                self._before, self._stiffness() * max((1 + self._steps / _EASING_STEPS) ** -0.5, _EASIEST)
+            )
         else:
             super()._filter(each)
 
