@@ -1,7 +1,7 @@
-description: The protection and the curvature path on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
+description: The consolidation, the protection and the path on ten permutations of MNIST, beside GPM, joint training and Avalanche's baselines.
 cost: about 25 core-minutes a seed; downloads MNIST
 notes: |
-  Each method has its best settings from `permuted_mnist_protection_tuning`, on four tasks. GPM, EWC and the path had eight,
+  The consolidation has no settings, and only its learning rate is searched. Each other method has its best settings from `permuted_mnist_protection_tuning`, on four tasks. GPM, EWC and the path had eight,
   six and three more trials on all ten, in `ten_task_search`. The settings of `both` are the better of two informal trials on
   held-out training data. AGEM and Replay store 2,000 samples; the others store none.
 
@@ -11,12 +11,16 @@ optimizer: {type: SGD, lr: 0.1}
 training: {train_epochs: 5, train_mb_size: 128}
 threads: 1
 seeds: [0, 1, 2]
+search: {seeds: [10], experiences: 3, validation: 0.1}
 baseline: gpm
 
 methods:
+  consolidation:
+    plugins: [ConsolidationPlugin]
+    grid: {optimizer.lr: [0.1, 0.3]}
   protection:
     optimizer: {lr: 0.3}
-    plugins: [SubspaceProtectionPlugin]
+    plugins: [{type: SubspaceProtectionPlugin, strength: 5}]
   both:
     optimizer: {lr: 0.3}
     plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, {type: SubspaceProtectionPlugin, strength: 2}]

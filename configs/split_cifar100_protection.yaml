@@ -1,7 +1,8 @@
-description: The protection and the curvature path on Split CIFAR-100 with task heads, beside GPM, EWC and plain SGD.
+description: The consolidation, the protection and the path on Split CIFAR-100 with task heads, beside GPM, EWC and plain SGD.
 cost: about 20 core-minutes a seed; downloads CIFAR-100
 notes: |
-  The stream, network and epochs are those of `split_cifar100`, with momentum added. Each method has its best settings from
+  The stream, network and epochs are those of `split_cifar100`, with momentum added. The consolidation has no settings, and the
+  rate of plain SGD. Each other method has its best settings from
   `split_cifar100_protection_tuning`.
 
 benchmark: {type: SplitCIFAR100, n_experiences: 10, return_task_id: true, class_ids_from_zero_in_each_exp: true}
@@ -13,6 +14,8 @@ seeds: [0, 1, 2]
 baseline: gpm
 
 methods:
+  consolidation:
+    plugins: [ConsolidationPlugin]
   protection:
     plugins: [{type: SubspaceProtectionPlugin, strength: 15}]
   both:

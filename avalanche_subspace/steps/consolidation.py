@@ -46,10 +46,15 @@ class Consolidation(Protection):
     Keep the learning rate that suits plain training. Two things act on the old tasks' ``Curvature``.
 
     **A pull.** After each step, the way that a layer has come since the task began is divided by 1 + μλ along
-    an eigenvector with eigenvalue λ, where each old task has a mean λ of 1. For a step of length d on n
-    weights, μ = 10 · strength · d · √(c / n), where c is the layer's true mean eigenvalue for one output. So
-    μ has no units but the outputs', and follows any optimiser and schedule. This is the penalty of the online
-    Laplace approximation (Ritter et al., 2018), as a proximal step.
+    an eigenvector with eigenvalue λ, where each old task has a mean λ of 1. This is the penalty of the online
+    Laplace approximation (Ritter et al., 2018), as a proximal step. For step t, of length d on n weights,
+
+        μ = 60 · strength · d · √(c / n) · L · s / √(1 + t / 30)
+
+    c is the layer's true mean eigenvalue for one output, so μ follows any optimiser, schedule and scale of
+    the loss. L is the number of layers, whose changes add up. s is the old tasks' mean of 1 − Σp² for the
+    softmax p, and at least 0.05, since logits matter less to a model that is sure. The last factor stops at a
+    tenth. The constants were chosen on half of a suite of streams, and on validation data of three others.
 
     **A path.** ``consolidate`` steps back along the ``CurvaturePath`` from the task's start, to where it
     counts as much as each earlier task, divided by the strength. It measures the curvature before and after

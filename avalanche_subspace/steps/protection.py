@@ -172,7 +172,7 @@ class Protection(FilteringMethod):
 
     def _filter(self, each: Filter | Pull) -> None:
         if isinstance(each, Pull):
-            # A long task has more to say for itself.
+            # A long task has seen more data, and may move further.
             each.apply(
                 self._before, self._stiffness() * max((1 + self._steps / _EASING_STEPS) ** -0.5, _EASIEST)
             )

@@ -40,12 +40,14 @@ def costs(
 
     model.train()
     step()
-    # With fixed statistics a step would be cheaper than the plain one, and hide some of the filter's cost.
+    # With fixed statistics a step would be cheaper than the plain one, and hide some of the pull's cost.
+    # The steps of Consolidation are the same.
     protection = Protection(model, freeze_statistics=False)
     _, gathering, peak = measured(lambda: protection.remember(batches))
     pairs = []
     for _ in range(rounds):
         with protection.attach(optimizer):
+            step()  # The first after attaching makes every check.
             protected = seconds(step)
         pairs.append((seconds(step), protected))
     plain = median(first for first, _ in pairs)

@@ -56,7 +56,10 @@ def speed(methods: dict[str, list[Any]]) -> dict[str, dict[str, float]]:
 
 if __name__ == "__main__":
     studies = {
-        "speed": partial(speed, {"sgd": [], "protection": [SubspaceProtectionPlugin], "gpm": [GPMPlugin]}),
+        "speed": partial(
+            speed,
+            {"sgd": [], "protection": [partial(SubspaceProtectionPlugin, strength=5)], "gpm": [GPMPlugin]},
+        ),
         "path": partial(speed, {"sgd": [], "path": [CurvaturePathPlugin]}),
     }
     run_studies("protection", studies, __doc__)

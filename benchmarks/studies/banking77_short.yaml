@@ -24,5 +24,5 @@ baseline: frozen
 methods:
   frozen: {model: {frozen: true}, grid: {optimizer.lr: [0.01, 0.03]}}
   fine_tuned: {grid: &rates {optimizer.lr: [2e-4, 5e-4]}}
-  protection: {plugins: [{type: SubspaceProtectionPlugin, samples: 400}], grid: *rates}
+  protection: {plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 400}], grid: *rates}
   path: {plugins: [{type: CurvaturePathPlugin, samples: 400}], grid: *rates}

@@ -3,6 +3,7 @@
 python -m benchmarks.studies.language tune TEXT_FOLDER            # on validation data
 python -m benchmarks.studies.language test TEXT_FOLDER --seed N   # with the settings that tune chose
 python -m benchmarks.studies.language report                      # the table and the figure
+python -m benchmarks.studies.language long TEXT_FOLDER            # 300 steps, with nothing tuned
 
 TEXT_FOLDER holds e2e/devset.csv and e2e/testset_w_refs.csv, from the E2E data set of Novikova, Dušek and
 Rieser (2017), and wikitext-2/valid.txt and test.txt, from Merity et al. (2016). The protocol is shortened.
@@ -19,9 +20,9 @@ import torch
 from matplotlib.figure import Figure
 
 from avalanche_subspace.experiments.run.provenance import provenance
-from benchmarks.studies.fine_tuning import Study
+from benchmarks.studies.fine_tuning import RATE, Study
 
-TUNING_SEED, TRIALS, WANTED_GAIN = 10, 4, 0.9
+TUNING_SEED, TRIALS, WANTED_GAIN, LONG_STEPS = 10, 4, 0.9, 300
 # Each method has one setting, which is a learning rate or the odds of a position. Its search starts here.
 FIRST_TRIALS = {
     "path": 30.0,
@@ -62,6 +63,15 @@ def test(folder: Path, seed: int, tuned: dict[str, Any]) -> dict[str, Any]:
     return {"ends": study.ends, "chosen": chosen, "curves": curves}
 
 
+def long(folder: Path, seed: int) -> dict[str, Any]:
+    """Every method has the rate of plain fine-tuning, and the line the position that 30 steps chose."""
+    study, settings = (
+        Study(folder, seed, "test", LONG_STEPS),
+        {"consolidation": RATE, "replay": RATE, "line": 2.0},
+    )
+    return {"ends": study.ends, "chosen": {name: study.trial(name, each) for name, each in settings.items()}}
+
+
 def table(seeds: list[dict[str, Any]]) -> pd.DataFrame:
     rows = [{"method": method, **trial} for seed in seeds for method, trial in seed["chosen"].items()]
     return pd.DataFrame(rows).groupby(["method", "setting"], sort=False).agg(["mean", "std"])
@@ -93,7 +103,7 @@ def figure(seeds: list[dict[str, Any]]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("stage", choices=["tune", "test", "report"])
+    parser.add_argument("stage", choices=["tune", "test", "report", "long"])
     parser.add_argument("folder", type=Path, nargs="?", default=Path("text"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("reports/language"))
@@ -113,6 +123,8 @@ def main() -> None:
     origin = provenance(torch.device("cpu"))
     if arguments.stage == "tune":
         name, results = "tuning", tune(arguments.folder)
+    elif arguments.stage == "long":
+        name, results = "long", long(arguments.folder, arguments.seed)
     else:
         name, results = (
             f"seed-{arguments.seed}",

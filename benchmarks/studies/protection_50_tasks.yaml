@@ -1,4 +1,4 @@
-description: Where the protection, alone and with the path, and GPM run out of room, on 50 permutations of MNIST.
+description: Where the consolidation, the protection and GPM run out of room, on 50 permutations of MNIST.
 cost: about 45 core-minutes; downloads MNIST
 notes: |
   The settings are those of `permuted_mnist_protection`, and are not tuned for this length.
@@ -10,8 +10,10 @@ training: {train_epochs: 5, train_mb_size: 128}
 threads: 1
 
 methods:
+  consolidation:
+    plugins: [ConsolidationPlugin]
   protection:
-    plugins: [SubspaceProtectionPlugin]
+    plugins: [{type: SubspaceProtectionPlugin, strength: 5}]
   both:
     plugins: [{type: CurvaturePathPlugin, damping: 0.1, weight: 3}, {type: SubspaceProtectionPlugin, strength: 2}]
   gpm:
