@@ -20,5 +20,6 @@ baseline: frozen
 methods:
   frozen: {model: {frozen: true}, optimizer: {lr: 0.01}}
   fine_tuned: {strategy: Naive}
+  consolidation: {plugins: [ConsolidationPlugin]}
   protection: {plugins: [SubspaceProtectionPlugin]}
   path: {plugins: [CurvaturePathPlugin]}

@@ -18,5 +18,6 @@ baseline: frozen
 methods:
   frozen: {model: {frozen: true}}
   fine_tuned: {strategy: Naive}
+  consolidation: {plugins: [ConsolidationPlugin]}
   protection: {plugins: [SubspaceProtectionPlugin]}
   path: {plugins: [CurvaturePathPlugin]}

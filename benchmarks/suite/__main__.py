@@ -3,8 +3,9 @@
 python -m benchmarks.suite run STREAM... --banking77 FOLDER [--output DIR]   # or development, or held_out
 python -m benchmarks.suite table                                             # from reports/suite/runs.csv
 
-Plain training is tuned first, and every method then gets its learning rate. On the held-out half, the peers
-also run, at their defaults and tuned for the stream. Tuning has a draw of the stream of its own.
+Plain and joint training each get their best of three learning rates, and every other method gets plain's. On
+the held-out half, the peers also run, at their defaults and tuned for the stream. Tuning has a draw of the
+stream of its own.
 """
 
 import argparse
@@ -15,12 +16,12 @@ from typing import Any
 import pandas as pd
 
 from avalanche_subspace import load_results
-from avalanche_subspace.experiments.request import Request, carry_out
+from avalanche_subspace.experiments.launch.sweep import sweep
+from avalanche_subspace.experiments.request import Request
 from benchmarks.suite.streams import DEVELOPMENT, HELD_OUT, STREAMS
 
 ORDERS, SEARCH = [0, 1], {"orders": [100], "validation": 0.2}
 OURS = {
-    "joint": {"strategy": "JointTraining"},
     "consolidation": {"plugins": ["ConsolidationPlugin"]},
     "protection": {"plugins": ["SubspaceProtectionPlugin"]},
     "path": {"plugins": ["CurvaturePathPlugin"]},
@@ -38,7 +39,7 @@ def peers(rate: float) -> dict[str, Any]:
             "strategy.alpha",
             [0.3, 1, 3, 10],
         ),
-        "replay": ({"strategy": {"type": "Replay", "mem_size": 200}}, "optimizer.lr", _around(rate)[1:]),
+        "replay": ({"strategy": {"type": "Replay", "mem_size": 200}}, "optimizer.lr", _around(rate)),
     }
     tuned = {
         f"{name}_tuned": method | {"grid": {key: values}} for name, (method, key, values) in grids.items()
@@ -47,12 +48,13 @@ def peers(rate: float) -> dict[str, Any]:
 
 
 def _around(rate: float) -> list[float]:
-    return [float(f"{rate * factor:.2g}") for factor in (1 / 9, 1 / 3, 1, 3)]
+    return [float(f"{rate * factor:.2g}") for factor in (1 / 3, 1, 3)]
 
 
 def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFrame:
     stream = STREAMS[name]
     data = {"banking77": str(banking77)} if stream.is_text else {}
+    rates = {"optimizer.lr": _around(stream.optimizer["lr"])}
     config: dict[str, Any] = {
         "benchmark": {"type": "benchmarks.suite.streams.benchmark", "name": name, **data},
         "model": stream.model,
@@ -63,13 +65,13 @@ def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFr
         "orders": ORDERS,
         "search": SEARCH,
         "baseline": "plain",
-        "methods": {"plain": {"grid": {"optimizer.lr": _around(stream.optimizer["lr"])}}},
+        "methods": {"plain": {"grid": rates}, "joint": {"strategy": "JointTraining", "grid": rates}},
     }
-    carry_out(Request(config, output / name, jobs=jobs))
+    sweep(Request(config, output / name, jobs=jobs))
     rate = float(load_results(output / name).set_index("method")["optimizer.lr"]["plain"].iloc[0])
     config["optimizer"] = stream.optimizer | {"lr": rate}
     config["methods"] |= OURS | (peers(rate) if name in HELD_OUT else {})
-    carry_out(Request(config, output / name, jobs=jobs))
+    sweep(Request(config, output / name, jobs=jobs))
     rows = []
     for folder in load_results(output / name)["folder"]:
         result = json.loads(Path(folder, "result.json").read_text())
