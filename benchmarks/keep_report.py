@@ -33,7 +33,12 @@ def joined_config(runs: list[RunFolder]) -> dict[str, Any]:
     shared = {
         key: value for key, value in config.items() if key not in ("scheduler", "training", *_OF_A_STEP)
     }
-    return shared | {"methods": methods, "seeds": sorted({result["seed"] for result in results})}
+    orders = sorted({result["order"] for result in results} - {None})
+    return shared | {
+        "methods": methods,
+        "seeds": sorted({result["seed"] for result in results}),
+        "orders": orders,
+    }
 
 
 def row(run: RunFolder) -> dict[str, Any]:

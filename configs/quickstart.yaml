@@ -1,4 +1,4 @@
-description: Five methods on scikit-learn's digits, in five experiences of two classes, with the Hessian's spectrum.
+description: Six methods on scikit-learn's digits, in five experiences of two classes, with the Hessian's spectrum.
 cost: under a minute; no download
 
 benchmark: {type: SplitDigits, n_experiences: 5}
@@ -10,6 +10,8 @@ seeds: [0]
 baseline: replay
 
 methods:
+  consolidation:
+    plugins: [ConsolidationPlugin, GaussianHeadPlugin]
   naive:
     strategy: Naive
     plugins:

@@ -61,7 +61,7 @@ def test_the_python_examples_stop_forgetting(python):
     in_avalanche, own_loop = examples("python")
     plain, protected = accuracies(python("-c", in_avalanche))
     assert protected > plain + 0.05
-    unprotected = re.sub(r"protection\.\w+\(.*\)", "", own_loop)
+    unprotected = re.sub(r"consolidation\.\w+\(.*\)", "", own_loop)
     plain, protected = accuracies(python("-W", "ignore", "-c", unprotected + own_loop))
     assert protected > plain + 0.05
 
@@ -76,14 +76,15 @@ def test_the_fine_tuning_guide(tmp_path, monkeypatch):
         "train_data": sentences(10, 14),
         "held_out": in_batches(sentences(10, 14)),
     }
-    repair, protect, _ = examples("python", "docs/pretrained.md")
+    protect, repair, _ = examples("python", "docs/pretrained.md")
+    exec(protect, names)
+    assert names["callback"].outcome.loss < names["callback"].outcome.loss_before
+    names["model"] = tiny_gpt2(n_positions=128)
     exec(repair, names)
     with torch.no_grad():
         start, repaired = (sum(names[m](**b).loss for b in names["check"]) / 16 for m in ("start", "model"))
         assert 0.04 < repaired - start < 0.0501
     assert (tmp_path / "tradeoff.png").exists()
-    exec(protect, names)
-    assert names["callback"].protection.free_share < 1
 
 
 def test_the_guide_to_trl(tmp_path):
@@ -102,7 +103,7 @@ def test_the_guide_to_trl(tmp_path):
         "check": keep,
     }
     exec(examples("python", "docs/pretrained.md")[2], names)
-    assert names["callback"].protection.free_share < 1
+    assert names["callback"].outcome.old_change > 0
     tuned, new = names["trainer"].model.eval(), [{"input_ids": text, "labels": text}]
     ends = [F.cross_entropy(each(text).logits[0, :-1], text[0, 1:]).item() for each in (original, tuned)]
     assert ends[1] < ends[0] - 0.1
@@ -113,11 +114,11 @@ def test_the_guide_to_trl(tmp_path):
 
 @pytest.mark.slow
 def test_the_commands(python):
-    run, report, listing = (
+    run, standing, report, listing = (
         python("-m", "avalanche_subspace", *shlex.split(line)[1:]) for line in example("console").splitlines()
     )
     assert "| replay_eopc |     2 |" in run
-    assert report == run
+    assert report == run and "4 finished." in standing
     assert "permuted_mnist" in listing
 
 
@@ -127,8 +128,10 @@ def test_the_quickstart(python):
     accuracy = {
         name: float(value) for name, value in re.findall(r"^\| (\w+) +\| +1 \| +([\d.]+)", printed, re.M)
     }
-    assert list(accuracy) == ["naive", "bulk", "dominant", "replay", "replay_eopc"]
-    assert min(accuracy["replay"], accuracy["replay_eopc"]) > accuracy["naive"] + 30
+    assert list(accuracy) == ["consolidation", "naive", "bulk", "dominant", "replay", "replay_eopc"]
+    assert (
+        min(accuracy["consolidation"], accuracy["replay"], accuracy["replay_eopc"]) > accuracy["naive"] + 30
+    )
 
 
 @pytest.mark.parametrize(

@@ -13,26 +13,26 @@ validation: 0.1
 
 methods:
   constant:
-    plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 10000}]
+    plugins: [{type: SubspaceProtectionPlugin, samples: 10000}]
     grid:
       - {optimizer.lr: [0.3], plugins.0.strength: [5, 15]}
       - {optimizer.lr: [0.5], plugins.0.strength: [20]}
   decay:
-    plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 10000}]
+    plugins: [{type: SubspaceProtectionPlugin, samples: 10000}]
     grid:
       optimizer.weight_decay: [0.0003, 0.001]
       plugins.0.strength: [5, 15]
   annealed:
     optimizer: {lr: 0.5}
     scheduler: {type: CosineAnnealingLR, T_max: 5}
-    plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 10000, strength: 10}]
+    plugins: [{type: SubspaceProtectionPlugin, samples: 10000, strength: 10}]
     grid:
       optimizer.weight_decay: [0, 0.0003, 0.001]
   momentum:
     optimizer: {lr: 0.05, momentum: 0.9}
     scheduler: {type: CosineAnnealingLR, T_max: 5}
-    plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 10000, strength: 10}]
+    plugins: [{type: SubspaceProtectionPlugin, samples: 10000, strength: 10}]
   adam:
     optimizer: {type: Adam, lr: 0.002}
     scheduler: {type: CosineAnnealingLR, T_max: 5}
-    plugins: [{type: SubspaceProtectionPlugin, strength: 5, samples: 10000, strength: 10}]
+    plugins: [{type: SubspaceProtectionPlugin, samples: 10000, strength: 10}]
