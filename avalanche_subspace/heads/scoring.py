@@ -25,7 +25,9 @@ class Prototypes(StatisticsHead):
         self.register_buffer("class_ids", class_ids)
 
     def forward(self, features: Tensor) -> Tensor:
-        return by_class_id(F.normalize(features, dim=1) @ self.vectors.T, self.class_ids)
+        return by_class_id(
+            F.normalize(features[:, : self.vectors.shape[1]], dim=1) @ self.vectors.T, self.class_ids
+        )
 
 
 class Rescored(nn.Module):

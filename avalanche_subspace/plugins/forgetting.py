@@ -1,9 +1,9 @@
 """Log where each experience makes the model forget the earlier ones."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from avalanche.models import avalanche_forward
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
@@ -16,7 +16,7 @@ from avalanche_subspace.batches.sampling import batches_of, read_seeded
 from avalanche_subspace.curvature.kronecker.lowrank import RANK
 from avalanche_subspace.host.faults import copy_model
 from avalanche_subspace.host.objective import StrategyObjective
-from avalanche_subspace.host.strategy import Strategy, publish, team_of
+from avalanche_subspace.host.strategy import Strategy, borrowed, publish, team_of
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.paths.account.explain import account_of
@@ -81,8 +81,13 @@ class ForgettingPlugin(Adapter):
             if start:
                 ends = (AvalancheWeights(model) for model in (start[0], strategy.model))
                 self.account = account_of(
-                    *ends, self._batches, _criterion(strategy), self.rank, _forward, team_of(strategy)
-                )  # type: ignore[call-arg]
+                    *ends,
+                    self._batches,
+                    _criterion(strategy),
+                    self.rank,
+                    partial(_forward, strategy),
+                    team_of(strategy),
+                )
                 self._log(strategy, self.account)
             data = StrategyObjective(strategy, kwargs, strategy.experience.dataset.eval())
             for rows in batches_of(data, self.samples, seed):
@@ -95,7 +100,7 @@ class ForgettingPlugin(Adapter):
             old = LoaderObjective(
                 AvalancheWeights(strategy.model),
                 self._batches,
-                _forward,
+                partial(_forward, strategy),
                 _criterion(strategy),
                 team_of(strategy),
             )
@@ -123,10 +128,11 @@ class ForgettingPlugin(Adapter):
         self._batches, self._by_layer, self._start = data["batches"], data["by_layer"], data["start"]
 
 
-def _forward(model: nn.Module, batch: Any) -> Any:
-    device = next(model.parameters()).device
-    x, tasks = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), [batch[0], batch[-1]])
-    return avalanche_forward(model, x, tasks)
+def _forward(strategy: Strategy, model: nn.Module, batch: Any) -> Any:
+    """The strategy's own, with this model."""
+    with borrowed(strategy, tree_map_only(torch.Tensor, torch.clone, batch)):
+        strategy.model = model
+        return strategy.forward()
 
 
 def _criterion(strategy: Strategy) -> Any:

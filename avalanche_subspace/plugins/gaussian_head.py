@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from avalanche.models import MultiTaskModule, TrainEvalModel, avalanche_forward
+from avalanche.models import MultiTaskModule, TrainEvalModel
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import JointTraining
 from torch import Tensor
@@ -149,7 +149,7 @@ class GaussianHeadPlugin(Adapter):
 
         def run(batch: Any) -> Any:
             with borrowed(strategy, batch):
-                return avalanche_forward(strategy.model, strategy.mb_x, strategy.mbatch[-1])
+                return strategy.forward()
 
         dataset, collate = (
             dataset.eval() if hasattr(dataset, "eval") else dataset,

@@ -1,8 +1,8 @@
 """The loop that PODNet, AANet and DyTox share: train with a teacher, herd, finetune on the memory."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, ClassVar, Literal
@@ -21,13 +21,12 @@ from avalanche_subspace._flat import flatten
 from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
 from avalanche_subspace._precision import fast_dtype
 from avalanche_subspace._progress import with_progress
-from avalanche_subspace.heads.scoring import UNSEEN
 from avalanche_subspace.host.faults import request_final_evaluation
 from avalanche_subspace.host.labels import class_ids
 from avalanche_subspace.host.strategy import position, publish, team_of
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
-from avalanche_subspace.strategies.epochs import ResumableStrategy
-from avalanche_subspace.strategies.herding import class_means, herd
+from avalanche_subspace.strategies.epochs import AfterTrainingExp, ResumableStrategy, without_gradients
+from avalanche_subspace.strategies.herding import class_means, cosines_to_means, herd
 from avalanche_subspace.strategies.loading import Batches
 
 
@@ -132,7 +131,9 @@ class ExemplarStrategy(ResumableStrategy):
         logits = {"classifier": self.model.logits(outputs)}
         if self.is_training:
             return logits["classifier"]
-        logits["nearest_mean"] = self.model.by_class_id(self._cosines_to_means(outputs.features))
+        logits["nearest_mean"] = self.model.by_class_id(
+            cosines_to_means(outputs.features, self._class_means, len(self.model.class_ids))
+        )
         main, self.other_outputs = logits.pop(self.evaluation), logits
         return main
 
@@ -219,7 +220,7 @@ class ExemplarStrategy(ResumableStrategy):
             self.make_train_dataloader(**kwargs)
         for group in self.optimizer.param_groups:
             group["lr"] = self._learning_rate(group.setdefault("initial_lr", group["lr"]))
-        with _without_gradients(self._fixed_in_training()):
+        with without_gradients(self._fixed_in_training()):
             self._before_training_epoch(**kwargs)
             if not self._stop_training:
                 self.training_epoch(**kwargs)
@@ -253,7 +254,7 @@ class ExemplarStrategy(ResumableStrategy):
         for group in self.optimizer.param_groups:
             group["lr"] = self.finetune_lr
         tuned, losses = set(map(id, self._finetuned())), []
-        with _without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
+        with without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
             for x, labels, *_ in self._batches(self.replay_memory(), shuffle=True):
                 self.optimizer.zero_grad()
                 scores = team_of(self).by_rows(
@@ -277,7 +278,7 @@ class ExemplarStrategy(ResumableStrategy):
 
         # After the user's plugins, of which EOPC moves the weights, and before any evaluation.
         request_final_evaluation(self)
-        hook = _AfterTrainingExp(follow_the_weights)
+        hook = AfterTrainingExp(follow_the_weights)
         self.plugins.insert(self.plugins.index(self.evaluator), hook)
         try:
             super()._end_experience(**kwargs)
@@ -343,32 +344,3 @@ class ExemplarStrategy(ResumableStrategy):
         views = [self._features(self.replay_memory().eval(), mirrored=flag) for flag in (False, True)]
         features, labels = (torch.cat(column) for column in zip(*views, strict=True))
         self._class_means = class_means(features, labels, self.model.class_ids)
-
-    def _cosines_to_means(self, features: Tensor) -> Tensor:
-        """In the middle of an experience, its own classes have no mean yet."""
-        cosines = features.new_full((len(features), len(self.model.class_ids)), UNSEEN)
-        if (means := self._class_means) is not None:
-            cosines[:, : len(means)] = F.normalize(features[:, : means.shape[1]], dim=1) @ means.T
-        return cosines
-
-
-class _AfterTrainingExp(SupervisedPlugin):
-    def __init__(self, action: Callable[[], None]) -> None:
-        super().__init__()
-        self._action = action
-
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self._action()
-
-
-@contextmanager
-def _without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """An optimiser then skips them, weight decay included."""
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    try:
-        for parameter in trainable:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)

@@ -1,8 +1,12 @@
 """A strategy that can stop after any epoch, be saved, and go on."""
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
+from torch import Tensor
 
 from avalanche_subspace import _migration
 from avalanche_subspace._checks import check_counts
@@ -88,3 +92,25 @@ class ResumableStrategy(SupervisedTemplate):
         super()._train_cleanup()
         if self._classes_in_progress:
             self.adapted_dataset = dataset
+
+
+class AfterTrainingExp(SupervisedPlugin):
+    def __init__(self, action: Callable[[], None]) -> None:
+        super().__init__()
+        self._action = action
+
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self._action()
+
+
+@contextmanager
+def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """An optimiser then skips them, weight decay included."""
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    try:
+        for parameter in trainable:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)

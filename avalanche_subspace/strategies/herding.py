@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from avalanche_subspace._flat import in_double
+from avalanche_subspace.heads.scoring import UNSEEN
 
 MAX_PICKS = 1000
 
@@ -39,3 +40,11 @@ def cluster_centres(features: Tensor, count: int) -> Tensor:
     with threadpool_limits(1):
         centres = torch.from_numpy(KMeans(clusters, n_init=10).fit(units.numpy()).cluster_centers_)
     return centres[torch.arange(count) % clusters].to(features)
+
+
+def cosines_to_means(features: Tensor, means: Tensor | None, classes: int) -> Tensor:
+    """In the middle of an experience, its own classes have no mean yet."""
+    cosines = features.new_full((len(features), classes), UNSEEN)
+    if means is not None:
+        cosines[:, : len(means)] = F.normalize(features[:, : means.shape[1]], dim=1) @ means.T
+    return cosines

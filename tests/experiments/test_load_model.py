@@ -55,7 +55,7 @@ OWN = {
         "benchmark": {"type": "SplitDigits", "n_experiences": 2, "fixed_class_order": list(range(10))},
     },
     "GSS_greedy": {"strategy": {"input_size": [1, 8, 8], "mem_size": 100}},
-    "ER_AML": {"strategy": {"mem_size": 100}},
+    "ER_AML": {"strategy": {"mem_size": 400}},
     "ICaRL": {"strategy": {"memory_size": 20}},
     "BiC": {"strategy": {"mem_size": 100, "stage_2_epochs": 5}},
 }

@@ -14,7 +14,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.logging import BaseLogger
 from avalanche.models import IncrementalClassifier, avalanche_forward
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
-from avalanche.training import DER, SCR, ICaRL, StreamingLDA
+from avalanche.training import DER, ER_AML, SCR, ICaRL, StreamingLDA
 from avalanche.training.plugins import EarlyStoppingPlugin, GEMPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
 
@@ -162,6 +162,8 @@ def _try_strategy(settings: Settings, streams: Streams, on_this_machine: bool, p
         with blaming("forward_transfer: the strategy cannot be evaluated before it has trained"):
             evaluate(build_strategy(settings, device, BaseLogger()), streams.test[:1], logged=False)
     classes = 1 + max(max(getattr(e, "classes_in_this_experience", [0])) for e in streams.train)
+    if isinstance(strategy, ER_AML) and strategy.mem_size // classes < strategy.train_mb_size:
+        raise UsageError("mem_size: ER_AML hangs unless its memory holds a whole mini-batch of each class")
     if (
         settings.criterion["type"].endswith("CrossEntropyLoss")
         and not isinstance(strategy, SCR)
