@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 from avalanche.distributed import DistributedHelper
-from avalanche.models import IncrementalClassifier
+from avalanche.models import IncrementalClassifier, NCMClassifier
 from avalanche.models.cosine_layer import CosineLinear
 from avalanche.training.losses import ICaRLLossPlugin
 from avalanche.training.plugins import (
@@ -22,7 +22,7 @@ from avalanche.training.plugins import (
     SynapticIntelligencePlugin,
     bic,
 )
-from avalanche.training.supervised import FeatureReplay, PackNet
+from avalanche.training.supervised import ER_AML, FeatureReplay, PackNet
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
@@ -44,6 +44,7 @@ def repair_checkpoints() -> None:
     # These hold generators, which cannot be pickled. Between experiences none has started.
     AGEMPlugin.__getstate__ = lambda self: vars(self) | {"buffer_dliter": None}
     AGEMPlugin.__setstate__ = _restore_agem
+    ER_AML.__getstate__ = lambda self: vars(self) | {"pos_neg_loaders": None}
     for kind in (MIRPlugin, FeatureReplay):
         kind.__getstate__, kind.__setstate__ = _state_with_loader, _restore_loader
 
@@ -132,6 +133,16 @@ def copy_model(model: nn.Module) -> nn.Module:
     """A deep copy, also of a ``FeatureExtractorModel``, which keeps features with their graph."""
     kept = (value for module in model.modules() for value in vars(module).values())
     return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
+
+
+@contextmanager
+def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
+    """``NCMClassifier`` fails before it has a class. Inside, it makes one up."""
+    with ExitStack() as stack:
+        for head in model.modules():
+            if isinstance(head, NCMClassifier) and not head.class_means_dict:
+                stack.enter_context(patch.multiple(head, class_means_dict={}, max_class=0))
+        yield
 
 
 def run_before_consumers(strategy: Strategy, plugin: Any, *others: type) -> None:

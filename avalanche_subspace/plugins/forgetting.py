@@ -53,7 +53,7 @@ class ForgettingPlugin(Adapter):
     """
 
     READS_WEIGHTS = True
-    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.CLASS_SCORES)
+    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(self, *, samples: int = 128, every: int = 50, rank: int | None = RANK) -> None:
         super().__init__()

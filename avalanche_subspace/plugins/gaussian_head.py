@@ -17,7 +17,11 @@ from avalanche_subspace.batches.outputs import logits_of
 from avalanche_subspace.heads.gaussians import Gaussians
 from avalanche_subspace.heads.scoring import UNSEEN
 from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.faults import request_final_evaluation, run_before_evaluation
+from avalanche_subspace.host.faults import (
+    request_final_evaluation,
+    run_before_evaluation,
+    runnable_nearest_mean,
+)
 from avalanche_subspace.host.labels import class_ids
 from avalanche_subspace.host.replay import find_memory
 from avalanche_subspace.host.strategy import Strategy, borrowed, naming_the_step, publish
@@ -132,9 +136,7 @@ class GaussianHeadPlugin(Adapter):
         if layer is None and isinstance(model, IncrementalNetwork):
             layer = model.with_last_layer()
         elif layer is None and isinstance(model, TrainEvalModel):
-            layer, means = "eval_classifier", model.eval_classifier
-            if getattr(means, "max_class", 0) < 0:  # Avalanche's nearest mean cannot run without a class.
-                means.max_class = 0
+            layer = "eval_classifier"
         elif layer is None:
             layer = next(
                 (n for n, m in model.named_modules() if isinstance(m, CosineIncrementalClassifier)), None
@@ -148,7 +150,7 @@ class GaussianHeadPlugin(Adapter):
         """Without augmentation."""
 
         def run(batch: Any) -> Any:
-            with borrowed(strategy, batch):
+            with borrowed(strategy, batch), runnable_nearest_mean(strategy.model):
                 return strategy.forward()
 
         dataset, collate = (
