@@ -18,7 +18,7 @@ def test_every_method_gives_the_cpus_weights_on_a_second_device_without_float64(
     command = [sys.executable, "-m", "tests.on_second_device"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     differences = json.loads(printed.splitlines()[-1])
-    assert len(differences) == 12
+    assert len(differences) == 15
     assert {name: d for name, d in differences.items() if isinstance(d, str) or not d < 1e-4} == {}
 
 

@@ -98,7 +98,7 @@ def SplitImageFolder(
             if normalize_on == "all" or label in first
         ]
         steps = reading.normalised(steps, known, about)
-    return class_stream(train, test, about, **options, **steps)
+    return class_stream(train, test, about, **options | steps)
 
 
 def DomainImageFolder(

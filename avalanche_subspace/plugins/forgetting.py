@@ -79,7 +79,7 @@ class ForgettingPlugin(Adapter):
         start, self._start = self._start, None
         with private_randomness(seed := derived_seed("Forgetting", strategy.clock.train_exp_counter)):
             if start:
-                ends = (AvalancheWeights(model) for model in (start[0], strategy.model))
+                ends = AvalancheWeights(start[0]), AvalancheWeights(strategy.model)
                 self.account = account_of(
                     *ends,
                     self._batches,

@@ -164,7 +164,8 @@ class GaussianHeadPlugin(Adapter):
         ):
             with private_randomness(0):
                 batch = collate([dataset[i] for i in rows.tolist()]) if collate else read_batch(dataset, rows)
-            yield partial(run, batch), batch[1]
+            tasks = [torch.zeros_like(batch[1])] * (len(batch) == 2)  # iCaRL's memory has none.
+            yield partial(run, [*batch, *tasks]), batch[1]
 
     def _save(self) -> Saved:
         return {"state": self._state, "classes": self._classes}

@@ -28,7 +28,7 @@ from avalanche_subspace.steps.filters import (
 from avalanche_subspace.steps.pull import DiagonalPull, KroneckerPull, LoRAPull, Pull
 
 # The pull's stiffness, alone and where a path follows.
-ALONE_STIFFNESS, STIFFNESS = 600.0, 60.0
+ALONE_STIFFNESS, STIFFNESS = 180.0, 60.0
 _EASING_STEPS, _EASIEST = 30, 0.1
 _USUAL_STRENGTH, _LEAST_DOUBT = 5.0, 0.05
 
@@ -49,7 +49,7 @@ class Protection(FilteringMethod):
 
     For each layer, the curvature is the mean of the tasks' output factors times the sum of their input
     factors, each scaled to a mean eigenvalue of 1. By default, each step is followed by the pull of
-    ``Consolidation``, ten times as stiff and without its path. With a ``strength``, each change is filtered
+    ``Consolidation``, three times as stiff and without its path. With a ``strength``, each change is filtered
     instead: along an eigenvector with eigenvalue λ, it is divided by 1 + strength · λ. Both act on the change
     that the optimiser has made, so momentum, weight decay and Adam all work. Kin are the online Laplace
     approximation of Ritter et al. (2018), and the natural continual learning of Kao et al. (2021).

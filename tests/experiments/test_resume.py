@@ -15,6 +15,8 @@ import torch
 from filelock import FileLock
 
 from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.experiments.errors import UsageError
+from avalanche_subspace.experiments.run import checkpoint
 from tests.experiments.helpers import COMMAND, OURS, REPLAY, USER, outcome, result, run, write_config
 from tests.experiments.test_runs import BASELINES
 
@@ -207,3 +209,13 @@ def test_a_stored_run_of_format_1_opens_and_goes_on(tmp_path):
     ):
         assert [step for step, _ in logged[tag]] == [1, 2]
     assert logged["Hessian_overlap_top/Exp000"][-1][0] == logged["Hessian_overlap_top/Exp002"][-1][0]
+
+
+def test_a_sound_checkpoint_that_cannot_be_loaded_is_not_called_damaged(tmp_path, monkeypatch):
+    def without_memory(*_, **__):
+        raise MemoryError
+
+    torch.save({}, file := tmp_path / "checkpoint.pt")
+    monkeypatch.setattr(torch, "load", without_memory)
+    with pytest.raises(UsageError, match="is whole, but cannot be loaded here: MemoryError"):
+        checkpoint.read(file, torch.device("cpu"))

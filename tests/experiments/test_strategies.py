@@ -10,7 +10,7 @@ from avalanche_subspace.experiments.config.settings import checked_settings
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.run import execute as runs
 from tests.datasets.test_half_first import write_imagenet
-from tests.experiments.helpers import USER, curves, outcome, result, run, write_config
+from tests.experiments.helpers import USER, curves, outcome, result, run, run_here, write_config
 
 PLUGINS = [
     {"type": "SubspaceProjectionPlugin", "subspace": "bulk", "k": 1, "samples": 4},
@@ -114,3 +114,12 @@ def test_a_scheduler_is_refused_where_the_strategy_has_its_own(tmp_path, capsys)
     changes = settings(write_imagenet(tmp_path), {"type": "PODNet"}, [])
     assert run(tmp_path, scheduler={"type": "StepLR", "step_size": 1}, **changes) == 2
     assert "PODNet has a schedule of its own" in capsys.readouterr().err
+
+
+def test_a_run_keeps_and_records_the_precision_that_it_began_in(tmp_path, monkeypatch):
+    answers = iter([None])
+    monkeypatch.setattr(
+        "avalanche_subspace.strategies.base.fast_dtype", lambda _: next(answers, torch.bfloat16)
+    )
+    folder = run_here(tmp_path, **settings(write_imagenet(tmp_path), {"type": "PODNet"}, []))
+    assert result(folder.path)["hardware"]["precision"] == "float32"

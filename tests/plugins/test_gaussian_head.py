@@ -25,7 +25,7 @@ def test_new_classes_are_learned_in_either_order_of_the_plugins(head, holder, de
     )
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
     test = split_blobs().test_stream
-    assert first.eval(test)[ACCURACY] > 0.9 > 0.7 > trained([], head).eval(test)[ACCURACY]
+    assert first.eval(test)[ACCURACY] > max(0.9, 0.15 + trained([], head).eval(test)[ACCURACY])
 
 
 def test_only_seen_classes_are_predicted_and_old_rows_are_not_pushed_away():

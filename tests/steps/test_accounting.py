@@ -121,7 +121,7 @@ def test_ctrl_c_leaves_all_or_nothing():
     with model[2].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         guard.remember(SECOND)
     assert torch.equal(guard.state_dict()["kept"]["layers"]["0"]["inputs"], kept)
-    guard.current_filters()["2"]._map = interrupt
+    guard.current_filters()["2"].apply = interrupt
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, SECOND)
     assert torch.equal(flat(model), weights)

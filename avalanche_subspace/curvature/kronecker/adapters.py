@@ -48,5 +48,6 @@ def ways_since(curvature: Curvature, earlier: Mapping[str, Tensor]) -> dict[str,
             then = [widened(earlier.get(names[id(p)], p)).flatten(1) for p in (each.up, each.down)]
             layer, _ = layers[name].layer.only(partial(operator.is_, layers[name].layer.module.weight))
             [way] = layer.split(each.scale * (now[0] @ now[1] - then[0] @ then[1])[None])
-            ways[key] = way + ways.get(key := names[id(layer.module.weight)], 0)
+            key = names[id(layer.module.weight)]
+            ways[key] = way + ways.get(key, 0)
     return ways

@@ -298,7 +298,7 @@ def _explain(section: Any, problem: Any) -> str:
     place = problem["loc"]
     key = ".".join(map(str, place))
     if problem["type"] == "extra_forbidden":
-        inner = {"early_stopping": EarlyStopping, "search": Search, "shortened": Shortened}
+        inner: Any = {"early_stopping": EarlyStopping, "search": Search, "shortened": Shortened}
         owner = inner.get(place[-2], Method) if len(place) > 1 else section
         return f"{key}: {unknown('key', place[-1], owner.model_fields)}"
     if problem["type"] == "missing":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from numbers import Real
 from statistics import fmean
+from typing import Any
 
 from avalanche_subspace.experiments.config.plan import parts_of, point_in, point_label
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
@@ -57,7 +58,7 @@ class Grid:
         """Where the winner has the smallest or the largest value that was tried."""
         found = []
         for key, value in parts_of(self.winner.values)[0].items() if self.winner else ():
-            tried = {v for point in self.points.values() if _is_number(v := point.values.get(key))}
+            tried: set[Any] = {v for point in self.points.values() if _is_number(v := point.values.get(key))}
             if _is_number(value) and value != 0 and len(tried) > 1 and value in (min(tried), max(tried)):
                 found.append(f"the {'smallest' if value == min(tried) else 'largest'} {key}")
         return found

@@ -65,7 +65,8 @@ class Directions:
         self.sums = np.concatenate([[0], parts[order].cumsum(), [whole_part]])
 
     def change_in_sharpest(self, count: int) -> dict[str, Tensor]:
-        least, changes = self.values[min(np.searchsorted(self.counts, count), len(self.values) - 1)], {}
+        least = self.values[min(int(np.searchsorted(self.counts, count)), len(self.values) - 1)]
+        changes: dict[str, Tensor] = {}
         for own, layer, left, right in self._layers:
             way = layer.join([self._ways[name] for name in own])
             part = KroneckerMap(left, right, lambda values: (values >= least).to(values))(
