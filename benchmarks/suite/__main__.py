@@ -62,7 +62,7 @@ def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFr
         "training": {"train_epochs": stream.epochs, "train_mb_size": stream.batch},
         "metrics": [],
         "threads": 1,
-        "orders": ORDERS,
+        "orders": ORDERS[:1] if stream.is_text else ORDERS,
         "search": SEARCH,
         "baseline": "plain",
         "methods": {"plain": {"grid": rates}, "joint": {"strategy": "JointTraining", "grid": rates}},
@@ -72,8 +72,8 @@ def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFr
     config["optimizer"] = stream.optimizer | {"lr": rate}
     config["methods"] |= OURS | (peers(rate) if name in HELD_OUT else {})
     sweep(Request(config, output / name, jobs=jobs))
-    rows = []
-    for folder in load_results(output / name)["folder"]:
+    rows, runs = [], load_results(output / name)
+    for folder in runs["folder"][runs["order"].isin(config["orders"])]:
         result = json.loads(Path(folder, "result.json").read_text())
         kept = (
             "method",
