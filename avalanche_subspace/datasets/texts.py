@@ -86,7 +86,7 @@ def _read(file: Path, text_column: str, label_column: str) -> tuple[list[str], l
             f"{file}: a row has more fields than the header, or a quote is not closed. Put texts with "
             f"{separator!r} in quotes. Counting from the header: {error}"
         ) from error
-    table = table.map(lambda field: unicodedata.normalize("NFC", field))
+    table = table.map(lambda field: unicodedata.normalize("NFC", field).replace("\xa0", " "))
     folded = table.map(lambda field: _folded(field.lstrip("\ufeff")))
     places = [folded.columns[folded.iloc[0] == _folded(name)] for name in columns.values()]
     if any(len(place) != 1 for place in places):

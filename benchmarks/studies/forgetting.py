@@ -67,7 +67,7 @@ def examined(
                 torch.cat(after), torch.cat(before), reduction="batchmean", log_target=True
             ).item()
             ratios.append(
-                {"divergence": divergence, "forecast_over_it": share**2 * account.forecast / divergence}
+                {"divergence": divergence, "forecast_over_it": share**2 * account.estimate / divergence}
             )
     return {
         "total": account.total,
@@ -151,6 +151,8 @@ def figure(_: Any) -> Figure:
     axes = drawn.subplots()
     for name, title in TITLES.items():
         found = json.loads((FOLDER / f"account_{name}.json").read_text())["results"]
+        if found["total"] <= 0:
+            continue
         curve = {
             int(k): 100 * part / found["total"]
             for k, part in found["in_sharpest"].items()

@@ -35,6 +35,7 @@ def test_the_parts_sum_to_the_rise_and_nothing_is_changed():
     torch.testing.assert_close([start.state_dict(), end.state_dict()], states, atol=0, rtol=0)
     assert end.training and random_state() == randomness
     assert account.to_frame()["share"].sum() == pytest.approx(1, abs=0.01)
+    assert account.forecast is None
     assert "(buffers)" in str(account) and "<img" in account._repr_html_()
 
 

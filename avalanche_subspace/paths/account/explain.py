@@ -72,7 +72,7 @@ def explain_forgetting(
     check_related(first, last)
     if isinstance(batches, Curvature):
         check_fits(first, batches.balanced)
-        return Account(_forecast(batches.seen_from(first).in_fisher_norm(), last))
+        return Account(first.model, _forecast(batches.seen_from(first).in_fisher_norm(), last))
     with private_randomness(derived_seed("explain_forgetting")):
         chosen = drawn(batches, first, samples, forward, criterion)  # type: ignore[arg-type]
     return account_of(first, last, chosen, criterion, rank, forward, users_processes())
@@ -127,7 +127,7 @@ def account_of(
         by_layer |= {BUFFERS: gradients[BUFFERS].item()} if ways.keys() & work.buffers().keys() else {}
         by_layer |= {NEW_ROWS: after - reached} if has_grown else {}
         split = Split(total, by_layer, Directions(curvature, gradients, ways), line.points)
-        return Account(sum(curvature.change_along(ways).values()) / 2, split)
+        return Account(work.model, sum(curvature.change_along(ways).values()) / 2, split)
 
 
 def _forecast(curvature: Curvature, last: Weights) -> float:

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from avalanche_subspace._checks import check_counts, check_range
 from avalanche_subspace.paths.account.directions import Directions
 from avalanche_subspace.paths.account.line import TOLERANCE
 
 _LISTED = 12
+# They use a weight at many positions, whose changes add up in ways that the factors miss.
+_SHARING = (_ConvNd, nn.Embedding, nn.MultiheadAttention, nn.RNNBase)
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,14 @@ class Account:
 
     Attributes:
         forecast: the divergence from the earlier model's predictions to the later one's in nats, from the
-            curvature alone. It is for classifiers, and leaves out buffers and new rows.
+            curvature alone, without buffers and new rows. It is within a factor of about 2 for a small fully
+            connected classifier. For a model with convolutions or sequences it is several times too low, and
+            so is None.
     """
 
-    def __init__(self, forecast: float, split: Split | None = None) -> None:
-        self.forecast, self._given = forecast, split
+    def __init__(self, model: nn.Module, estimate: float, split: Split | None = None) -> None:
+        self.estimate, self._given = estimate, split
+        self.forecast = None if any(isinstance(module, _SHARING) for module in model.modules()) else estimate
 
     @property
     def _split(self) -> Split:
@@ -111,7 +117,11 @@ class Account:
 
     def __repr__(self) -> str:
         if self._given is None:
-            return f"The forecast is a divergence of {self.forecast:.3g} nats."
+            return (
+                "This model has no forecast."
+                if self.forecast is None
+                else f"The forecast is {self.forecast:.3g} nats."
+            )
         table = self._largest().to_string(
             formatters={"part": "{:.4g}".format, "share": "{:.1%}".format}, index_names=False
         )
