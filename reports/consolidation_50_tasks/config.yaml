@@ -1,0 +1,88 @@
+benchmark:
+  type: PermutedMNIST
+  return_task_id: false
+  seed: 0
+  dataset_root: null
+  n_experiences: 50
+  train_transform: null
+  eval_transform: null
+model:
+  type: MLP
+  input_size: 784
+  width: 100
+  depth: 2
+  classes: 10
+  bias: true
+optimizer:
+  type: SGD
+  lr: 0.3
+  momentum: 0
+  dampening: 0
+  weight_decay: 0
+  nesterov: false
+  maximize: false
+  foreach: null
+  differentiable: false
+  fused: null
+criterion:
+  type: CrossEntropyLoss
+  weight: null
+  size_average: null
+  ignore_index: -100
+  reduce: null
+  reduction: mean
+  label_smoothing: 0.0
+metrics: []
+validation: 0.0
+shortened: null
+device: auto
+threads: 1
+bfloat16: false
+compile: false
+loggers: []
+forward_transfer: false
+methods:
+  consolidation:
+    strategy:
+      type: Naive
+    plugins:
+    - type: ConsolidationPlugin
+      strength: 1.0
+      samples: 2000
+      parameters: null
+      rank: 128
+    model:
+      type: MLP
+      input_size: 784
+      width: 100
+      depth: 2
+      classes: 10
+      bias: true
+    optimizer:
+      type: SGD
+      lr: 0.3
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
+    criterion:
+      type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
+    training:
+      train_mb_size: 128
+      train_epochs: 5
+      eval_mb_size: 10000
+      eval_every: -1
+    accumulate: 1
+seeds:
+- 0
+orders: []
