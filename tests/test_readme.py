@@ -117,7 +117,7 @@ def test_the_commands(python):
     run, standing, report, listing = (
         python("-m", "avalanche_subspace", *shlex.split(line)[1:]) for line in example("console").splitlines()
     )
-    assert "| replay_eopc |     2 |" in run
+    assert re.search(r"^\| replay_eopc +\| +2 \|", run, re.M)
     assert report == run and "4 finished." in standing
     assert "permuted_mnist" in listing
 

@@ -19,7 +19,9 @@ class FrozenNetwork(nn.Module):
         self.features, self.classifier, self.head = features, classifier, head
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.head if len(self.head.counts) else self.classifier)(self.features(x))
+        logits = self.classifier(features := self.features(x))
+        # As wide as the classifier, so that classes still to come have a loss.
+        return self.head(features, logits.shape[1]) if len(self.head.counts) else logits
 
 
 class FrozenStrategy(Naive):
@@ -28,7 +30,7 @@ class FrozenStrategy(Naive):
     trains_once = True
 
     def __init__(
-        self, head: ClassMeans, feature_extractor: nn.Module, classifier: nn.Module, **kwargs: Any
+        self, *, head: ClassMeans, feature_extractor: nn.Module, classifier: nn.Module, **kwargs: Any
     ) -> None:
         if isinstance(classifier, MultiTaskModule):
             raise ValueError(
@@ -53,7 +55,9 @@ class NearestMean(FrozenStrategy):
     """
 
     def __init__(self, *, feature_extractor: nn.Module, classifier: nn.Module, **kwargs: Any) -> None:
-        super().__init__(ClassMeans(), feature_extractor, classifier, **kwargs)
+        super().__init__(
+            head=ClassMeans(), feature_extractor=feature_extractor, classifier=classifier, **kwargs
+        )
 
 
 class FeCAM(FrozenStrategy):
@@ -75,7 +79,8 @@ class FeCAM(FrozenStrategy):
         **kwargs: Any,
     ) -> None:
         check_range(1e-3, power=power, shrinkage=shrinkage)
-        super().__init__(OwnCovariances(power, shrinkage), feature_extractor, classifier, **kwargs)
+        head = OwnCovariances(power, shrinkage)
+        super().__init__(head=head, feature_extractor=feature_extractor, classifier=classifier, **kwargs)
 
 
 class StreamingLDA(FrozenStrategy):
@@ -103,7 +108,8 @@ class StreamingLDA(FrozenStrategy):
             raise ValueError(
                 f"input_size is {input_size}, and the model has {widths[0]} features. Leave it out."
             )
-        super().__init__(SharedCovariance(shrinkage_param), feature_extractor, classifier, **kwargs)
+        head = SharedCovariance(shrinkage_param)
+        super().__init__(head=head, feature_extractor=feature_extractor, classifier=classifier, **kwargs)
         self.num_classes = num_classes
 
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:

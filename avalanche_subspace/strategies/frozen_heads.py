@@ -23,9 +23,9 @@ class ClassMeans(StatisticsHead):
         self.register_buffer("counts", torch.zeros(0))
         self.register_buffer("means", torch.zeros(0, 0))
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, width: int = 0) -> Tensor:
         seen = self.counts.nonzero()[:, 0]
-        return by_class_id(self._scores(features, seen), seen)
+        return by_class_id(self._scores(features, seen), seen, max(width, len(self.counts)))
 
     def learn(self, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
         for features, labels in batches:

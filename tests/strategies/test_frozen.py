@@ -8,7 +8,7 @@ from avalanche.models.fecam import compute_covariance, compute_means
 from avalanche.training import StreamingLDA
 from torch import nn
 
-from avalanche_subspace.strategies import NearestMean
+from avalanche_subspace.strategies import FeCAM, NearestMean
 from avalanche_subspace.strategies.frozen_heads import ClassMeans, OwnCovariances, SharedCovariance
 from tests.helpers import network, split_blobs, weights
 
@@ -54,3 +54,17 @@ def test_only_the_first_experience_trains():
     strategy.train(benchmark.train_stream[1:])
     assert torch.equal(weights(model[0]), trained) and not torch.equal(trained, before)
     assert strategy.eval(benchmark.test_stream)["Top1_Acc_Stream/eval_phase/test_stream/Task000"] > 0.8
+
+
+@pytest.mark.filterwarnings("error:Avalanche is transitioning")
+@pytest.mark.parametrize("kind", [NearestMean, FeCAM])
+@pytest.mark.parametrize("grows", [False, True])
+def test_classes_still_to_come_are_evaluated_and_never_predicted(kind, grows):
+    model, benchmark = network("growing"), split_blobs()
+    head = model[-1] if grows else nn.Linear(model[-1].classifier.in_features, 20)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    strategy = kind(feature_extractor=model[:-1], classifier=head, optimizer=optimizer, train_mb_size=10)
+    strategy.train(benchmark.train_stream[0])
+    metrics = strategy.eval(benchmark.test_stream)
+    first, *later = (value for name, value in metrics.items() if name.startswith("Top1_Acc_Exp"))
+    assert first > 0.8 and later and not any(later)
