@@ -68,7 +68,7 @@ def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFr
         "methods": {"plain": {"grid": rates}, "joint": {"strategy": "JointTraining", "grid": rates}},
     }
     sweep(Request(config, output / name, jobs=jobs))
-    rate = float(load_results(output / name).set_index("method")["optimizer.lr"]["plain"].iloc[0])
+    rate = float(load_results(output / name).set_index("method").loc[["plain"], "optimizer.lr"].iloc[0])
     config["optimizer"] = stream.optimizer | {"lr": rate}
     config["methods"] |= OURS | (peers(rate) if name in HELD_OUT else {})
     sweep(Request(config, output / name, jobs=jobs))
