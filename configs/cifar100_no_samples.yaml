@@ -22,17 +22,18 @@ methods:
     plugins: [ConsolidationPlugin, GaussianHeadPlugin]
     grid: &rates {optimizer.lr: [0.015, 0.05, 0.15]}
   not_held: {plugins: [GaussianHeadPlugin], grid: {optimizer.lr: [0.005, 0.015, 0.05]}}
-  not_carried: {plugins: [ConsolidationPlugin, {type: GaussianHeadPlugin, carry: false}], grid: *rates}
+  # It trains as ours does, so it has the rate that ours chose.
+  not_carried: {plugins: [ConsolidationPlugin, {type: GaussianHeadPlugin, carry: false}]}
   nearest_mean:
     <<: &once {training: {train_epochs: 20}, scheduler: {T_max: 20}}
     strategy: NearestMean
     grid: *rates
   fecam: {<<: *once, strategy: FeCAM, grid: {strategy.shrinkage: [0.1, 0.3, 1]}}
-  streaming_lda: {<<: *once, strategy: StreamingLDA, grid: {strategy.shrinkage_param: [1.0e-4, 1.0e-3, 1.0e-2]}}
+  streaming_lda: {<<: *once, strategy: StreamingLDA, grid: {strategy.shrinkage_param: [1.0e-5, 1.0e-4, 1.0e-3, 1.0e-2]}}
   lwf_carried:
     strategy: {type: LwF, alpha: 1, temperature: 2}
     plugins: [GaussianHeadPlugin]
-    grid: {strategy.alpha: [1, 3, 10]}
+    grid: {strategy.alpha: [1, 3, 10, 30, 100]}
   replay: {strategy: {type: Replay, mem_size: 2000}, grid: *rates}
   icarl: {strategy: {type: ICaRL, memory_size: 2000}, grid: {optimizer.lr: [0.2, 0.6, 2]}}
   joint: {strategy: JointTraining, grid: *rates}

@@ -101,4 +101,6 @@ methods:
       - 0.3
 seeds:
 - 0
+- 1
+- 2
 orders: []

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -145,3 +146,14 @@ def test_workers_that_are_not_forked_serve_one_pass_after_another(monkeypatch):
         assert y.tolist() == list(dataset.targets)
         workers.update(x.unique().tolist())
     assert len(workers) == 1 and os.getpid() not in workers
+
+
+@pytest.mark.filterwarnings("error::avalanche_subspace.datasets.splits.DataWarning")
+def test_a_run_does_not_repeat_the_notes_on_its_data(tmp_path):
+    for day, labels in enumerate(([0, 1, 2], [1, 2])):
+        np.savez(
+            tmp_path / f"day{day}.npz",
+            x=np.random.default_rng(day).random((10 * len(labels), 64)),
+            y=labels * 10,
+        )
+    assert run_here(tmp_path, benchmark={"type": "DomainNpz", "root": str(tmp_path)}).is_finished()

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +15,7 @@ from avalanche.training.determinism.rng_manager import RNGManager
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._memory import JOBS_VARIABLE
+from avalanche_subspace.datasets.splits import DataWarning
 from avalanche_subspace.experiments.config.plan import Options, Run
 from avalanche_subspace.experiments.config.settings import checked_settings
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
@@ -54,7 +56,8 @@ def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> No
             torch.set_num_threads(max(threads // options.processes, 1))
         device = choose_device(run.settings.device, slot)
         origin = provenance(device, team.size)
-        streams = streams_of(run.settings)
+        with warnings.catch_warnings(action="ignore", category=DataWarning):  # The check has shown them.
+            streams = streams_of(run.settings)
         checked_settings(run.settings, run.method)  # It imports the user's modules.
         refuse_changed_code(run)
         refuse_changed_data(run, streams)
