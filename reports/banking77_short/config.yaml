@@ -51,8 +51,8 @@ benchmark:
   - 73
   - 57
   first_experience_classes: null
-  train_file: /var/tmp/avalanche-subspace/code-8ddfb11/banking77/train.csv
-  test_file: /var/tmp/avalanche-subspace/code-8ddfb11/banking77/test.csv
+  train_file: banking77/train.csv
+  test_file: banking77/test.csv
   tokenizer: sentence-transformers/all-MiniLM-L6-v2
   n_experiences: 4
 model:

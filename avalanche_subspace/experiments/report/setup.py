@@ -10,7 +10,7 @@ from avalanche_subspace.experiments.report import tables
 from avalanche_subspace.experiments.report.results import Draw, Variant
 
 _SCENARIOS = {
-    "class-incremental": "One head must tell all classes apart, so a method that replays no samples usually "
+    "class-incremental": "One head must tell all classes apart, so plain training usually "
     "keeps only the last experience's classes.",
     "task-incremental": "Each sample comes with the number of its task.",
     "domain-incremental": "Every experience has the same classes, and no task number.",
