@@ -1,5 +1,5 @@
 description: New classes on one head with no stored sample, on CIFAR-100 in ten steps, beside frozen features and replay.
-cost: 2 to 12 core-minutes a run, and 3 core-hours in all; downloads CIFAR-100
+cost: 2 to 17 core-minutes a run, and 5 core-hours in all; downloads CIFAR-100
 notes: |
   **Shortened:** a four-layer network trains 10 epochs a step, where the published protocol has ResNet-18 and 100
   epochs or more. The frozen methods train only their first step, and get 20 epochs for it. Our methods have no
@@ -35,5 +35,9 @@ methods:
     plugins: [GaussianHeadPlugin]
     grid: {strategy.alpha: [1, 3, 10, 30, 100]}
   replay: {strategy: {type: Replay, mem_size: 2000}, grid: *rates}
-  icarl: {strategy: {type: ICaRL, memory_size: 2000}, grid: {optimizer.lr: [0.2, 0.6, 2]}}
+  icarl:
+    strategy: {type: ICaRL, memory_size: 2000}
+    # Its loss is a mean over 100 outputs, so it needs its authors' large rate and small decay.
+    optimizer: {weight_decay: 1.0e-5}
+    grid: {optimizer.lr: [0.6, 2, 6]}
   joint: {strategy: JointTraining, grid: *rates}
