@@ -4,6 +4,7 @@ No other module knows of an earlier release. Format 1 was written by two: the fi
 second has.
 """
 
+import math
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,7 @@ _LATER_SETTINGS = {
 }
 # The defaults that have changed, as a run had them that recorded no value or this one.
 _EARLIER_DEFAULTS: dict[str, Stored] = {
+    "EOPCPlugin": {"epochs": 3, "budget": math.inf},
     "HessianSpectrumPlugin": {"max_bases": None},
     "SubspaceProtectionPlugin": {"strength": 5.0},
 }
@@ -67,6 +69,8 @@ def pickled(kind: str, settings: Stored, data: Stored) -> tuple[Stored, Stored]:
     """The settings and data of a ``PlainState``."""
     if kind in ("SubspaceProtectionPlugin", "GPMPlugin") and data:
         data = filtering_state(data)
+    elif kind == "EOPCPlugin":
+        data = {"trained": 0} | data
     elif kind == "CurvaturePathPlugin":
         data = data | {"kept": _with_units({"layers": {}, "diagonal": {}, "sizes": {}} | data["kept"])}
     elif kind in ("SubspaceProjectionPlugin", "HessianSpectrumPlugin"):

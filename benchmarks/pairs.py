@@ -25,6 +25,7 @@ from avalanche_subspace.experiments.run import checkpoint
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
 from avalanche_subspace.host.batches import read_batch, whole_batch_loading
+from avalanche_subspace.host.replay import find_memory
 from avalanche_subspace.paths.base import Path as WeightPath
 from avalanche_subspace.paths.ends import Ends, snapshot
 
@@ -64,6 +65,12 @@ class Pair:
     def old_classes(self) -> list[int]:
         return sorted({c for e in self.streams.train[: self.index] for c in e.classes_in_this_experience})
 
+    @cached_property
+    def trained(self) -> int:
+        """The samples of the training, about: each epoch has the new ones and the memory."""
+        memory = find_memory(self.strategy)()
+        return self.strategy.train_epochs * (len(self.streams.train[self.index].dataset) + len(memory))
+
     @torch.no_grad()
     def accuracy(self) -> dict[str, float]:
         """Of the live model, on the held-out samples of the classes seen."""
@@ -78,8 +85,15 @@ class Pair:
     def after(self, plugin: EOPCPlugin) -> Iterator[None]:
         """Within it, the model has the weights that ``plugin`` would have left."""
         strategy, weights = self.strategy, copy.deepcopy(self.strategy.model.state_dict())
-        plugin._load({"seen": [(0, label) for label in self.old_classes], "start": self.earlier})
+        plugin._load(
+            {
+                "seen": [(0, label) for label in self.old_classes],
+                "start": self.earlier,
+                "trained": self.trained,
+            }
+        )
         strategy.experience = self.streams.train[self.index]
+        strategy.adapted_dataset = strategy.experience.dataset
         strategy.clock.train_exp_counter = self.index
         try:
             plugin.after_training_exp(strategy)
@@ -113,10 +127,10 @@ class _Start(SupervisedPlugin):
 
 
 def pairs(
-    method: Settings, count: int, folder: Path | None = None, validation: float = VALIDATION
+    method: Settings, count: int, folder: Path | None = None, validation: float | None = None
 ) -> Iterator[Pair]:
     """The first ``count`` pairs of seed 0. Those in ``folder`` are reused, and new ones are put there."""
-    streams, logger = build_streams(method.benchmark, validation), BaseLogger()
+    streams, logger = build_streams(method.benchmark, validation or VALIDATION), BaseLogger()
     torch.manual_seed(0)
     strategy, start = build_strategy(method, CPU, logger), _Start()
     for index, experience in enumerate(streams.train[: count + 1]):

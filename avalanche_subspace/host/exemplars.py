@@ -1,8 +1,8 @@
 """The samples that a path is fitted on: the memory, and as many of each class that it lacks."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from avalanche_subspace.host.strategy import Strategy, team_of
 from avalanche_subspace.paths.base import MemoryBatch
 from avalanche_subspace.paths.selection import Probes
 
-PROBES = 2000
+_CACHED_BYTES = 2**28
 # The largest share of another sample in a probe.
 MAX_BLEND = 0.4
 
@@ -72,7 +72,8 @@ class Exemplars:
         self._tasks = torch.tensor([task for task, _ in classes])
         _, members, counts = torch.tensor(classes).unique(dim=0, return_inverse=True, return_counts=True)
         self._balance = len(classes) / len(counts) / counts[members]
-        self._nearest_mean, self._seed = predicts_by_nearest_mean(strategy), int(torch.randint(2**31, ()))
+        self.size = len(classes)
+        self.by_nearest_mean, self._seed = predicts_by_nearest_mean(strategy), int(torch.randint(2**31, ()))
         self._is_old = torch.tensor([label in old_classes for label in stored] + [False] * len(drawn))
         self._old_classes, self._new_classes = old_classes, set(current) - old_classes
         self.has_new_classes = bool(self._new_classes)
@@ -86,7 +87,10 @@ class Exemplars:
         self._forward = find_forward(strategy, [*map(self._example_of, self._tasks.unique().tolist())])
 
     def shuffled(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
-        for indices in self._cut(torch.randperm(len(self._is_old)), self._batch_size):
+        yield from self._batches(torch.randperm(self.size), shared)
+
+    def _batches(self, order: Tensor, shared: bool = True) -> Iterator[MemoryBatch]:
+        for indices in self._cut(order, self._batch_size):
             indices = indices.sort().values
             batch, labels = self._read(indices)
             forward = partial(self._among_seen_classes, batch, self._tasks[indices], shared)
@@ -97,34 +101,39 @@ class Exemplars:
         with private_randomness(self._seed):
             yield from self.shuffled(shared=shared)
 
-    def probes(self, old_accuracy: float) -> Probes:
-        with private_randomness(self._seed):
-            is_old = self._is_old[torch.cat(self._probe_batches())]
-        return Probes(self.probe_scores, is_old, self._nearest_mean, old_accuracy)
+    def probes(self, count: int) -> Probes:
+        """A probe is an exemplar blended with a little of another, which the model has not seen.
 
-    def _probe_batches(self) -> list[Tensor]:
-        size = len(self._is_old)
-        order = torch.cat([torch.randperm(size) for _ in range(-(-PROBES // size))])[:PROBES]
-        return [
-            indices.sort().values for indices in self._cut(order, self._largest or max(self._batch_size, 64))
-        ]
+        The memory itself has been trained on, and looks right even where the old classes are being lost.
+        """
+        with private_randomness(self._seed):
+            order = torch.cat([torch.randperm(self.size) for _ in range(-(-count // self.size))])[:count]
+        groups = [rows.sort().values for rows in self._cut(order, self._largest or max(self._batch_size, 64))]
+        # Reading and augmenting can cost more than a small model's pass.
+        x = self._example[0]
+        fits = isinstance(x, Tensor) and count * x[0].nbytes <= _CACHED_BYTES
+        read = cache(self._probe_batch) if fits else self._probe_batch
+        scores = partial(self._probe_scores, groups, read)
+        return Probes(scores, self._is_old[torch.cat(groups)], self.by_nearest_mean)
+
+    def _probe_batch(self, indices: Tensor, number: int) -> tuple[list[Any], Tensor]:
+        with private_randomness(self._seed + number):
+            (x, *rest), labels = self._read(indices)
+            return [self._blended(x), *rest], labels
 
     def _cut(self, order: Tensor, size: int) -> list[Tensor]:
         """A last batch that training could not have met is filled up from the first."""
         return in_batches(order.repeat(1 + self._smallest), len(order), size, self._smallest)
 
     @torch.no_grad()
-    def probe_scores(self) -> Tensor:
-        """Which of a fixed set of probes the live model gets right, weighted so that classes count equally.
-
-        The memory has been trained on, and looks right even where the old classes are being lost.
-        A probe is an exemplar blended with a little of another, which the model has not seen.
-        """
-        means, scores = self._class_means() if self._nearest_mean else None, []
+    def _probe_scores(self, groups: list[Tensor], read: Callable[[Tensor, int], Any]) -> Tensor:
+        """Which probes the live model gets right, weighted so that classes count equally."""
+        means, scores = self._class_means() if self.by_nearest_mean else None, []
         with private_randomness(self._seed):
-            for indices in self._probe_batches():
-                (x, *rest), labels = self._read(indices)
-                features, logits = self._among_seen_classes([self._blended(x), *rest], self._tasks[indices])
+            for number, indices in enumerate(groups, start=1):
+                (x, *rest), labels = read(indices, number)
+                x = x.clone() if isinstance(x, Tensor) else x  # A model may work in place.
+                features, logits = self._among_seen_classes([x, *rest], self._tasks[indices])
                 if means is not None:
                     logits = (features @ means.T).masked_fill(means.isnan().any(dim=1), -torch.inf)
                 scores.append((logits.argmax(dim=1) == labels).cpu() * self._balance[indices])
@@ -141,10 +150,15 @@ class Exemplars:
         return sums / sums.norm(dim=1, keepdim=True)
 
     @torch.no_grad()
-    def accuracies(self) -> dict[str, float]:
-        """The live model's accuracy on the old and on the new samples."""
+    def accuracies(self, count: int) -> dict[str, float]:
+        """The live model's accuracy on the old and on the new samples, or on the same ``count`` of them."""
+        order = torch.randperm(self.size)
+        if count < self.size:
+            with private_randomness(self._seed):
+                order = torch.randperm(self.size)
+            order = torch.cat([order[self._is_old[order] == side][: count // 2] for side in (True, False)])
         pairs = [
-            (batch.forward()[1].argmax(dim=1) == batch.labels, batch.is_old) for batch in self.shuffled()
+            (each.forward()[1].argmax(dim=1) == each.labels, each.is_old) for each in self._batches(order)
         ]
         correct, is_old = (torch.cat(column) for column in zip(*pairs, strict=True))
         return {"old": correct[is_old].float().mean().item(), "new": correct[~is_old].float().mean().item()}
@@ -190,7 +204,7 @@ class Exemplars:
 
     def _read(self, indices: Tensor) -> tuple[list[Any], Tensor]:
         """The batch at ascending ``indices``, laid out as the experience's own are, and its labels."""
-        stored = len(self._is_old) - len(self._drawn)
+        stored = self.size - len(self._drawn)
         sources = [
             (dataset, rows)
             for dataset, rows in (

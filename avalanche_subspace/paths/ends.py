@@ -37,7 +37,9 @@ class Ends:
             name: (start, buffers[name].to(start, copy=True)) for name, start in changed(buffers).items()
         }
         self._model, self.place = model, 1.0
-        self.end_norm = widened(flatten(parameters.values())).norm().item()
+        weights = widened(flatten(parameters.values()))
+        self.end_norm = weights.norm().item()
+        self.moving_share = sum(each.numel() for each in self.end.values()) / len(weights)
 
     @torch.no_grad()
     def load(self, weights: Tensor, at: float) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from avalanche_subspace._flat import flatten, widened
 from avalanche_subspace._isolation import private_randomness
 from avalanche_subspace._weights import Weights
-from avalanche_subspace.paths import fitting
+from avalanche_subspace.paths import budget, fitting
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.closed_form import path_on_memory
 from avalanche_subspace.paths.ends import Ends
@@ -25,17 +25,23 @@ _NO_NEW_ROWS = (
     "EOPCPlugin found no weights that only the new classes use, so head_start has no effect. "
     "If the model ends in a softmax, return the logits instead."
 )
+_TOO_SHORT = (
+    "EOPCPlugin left the strategy's weights as they were. The experience trained on {trained} samples, and "
+    "{budget:.2g} of that cost cannot pay for choosing a stop. Raise budget, or give a switch_point."
+)
 
 
 class Memory(Protocol):
     """Samples of the old and the new classes, and the live model's view of them."""
 
     has_new_classes: bool
+    size: int
+    by_nearest_mean: bool
 
     def shuffled(self) -> Iterator[MemoryBatch]: ...
     def fixed(self, *, shared: bool = True) -> Iterator[MemoryBatch]: ...
-    def probes(self, old_accuracy: float) -> Probes: ...
-    def accuracies(self) -> dict[str, float]: ...
+    def probes(self, count: int) -> Probes: ...
+    def accuracies(self, count: int) -> dict[str, float]: ...
     def new_rows(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
 
@@ -57,19 +63,26 @@ def connect(
     memory: Memory,
     settings: PathSettings,
     *,
+    trained: int,
     plane_points: int | None,
     progress: bool,
 ) -> Outcome:
-    """The model is left at the path's end. With ``plane_points`` at None, no landscape is measured."""
-    before, rows, landscape = memory.accuracies(), {}, None
-    if settings.head_start != "previous" and memory.has_new_classes:
-        rows = memory.new_rows(ends.parameters)
-        if not rows:
-            warnings.warn(_NO_NEW_ROWS, stacklevel=2)
+    """The model is left at the path's end. With ``plane_points`` at None, no landscape is measured.
+
+    ``trained`` counts the samples that the experience trained on, each time.
+    """
+    plan = budget.plan(settings, trained, ends.moving_share, memory.size, memory.by_nearest_mean)
+    planned, landscape = _within(plan, settings, trained), None
+    before = memory.accuracies(plan.measured)
+    rows = _new_rows(memory, ends, planned)
     try:
-        selection = Selection(ends, rows, settings, memory.probes(before["old"]), progress)
+        probes = memory.probes(max(plan.probes, 1))
+        probes = replace(
+            probes, old_exemplar_accuracy=before["old"], trained_per_exemplar=trained / memory.size
+        )
+        selection = Selection(ends, rows, planned, probes, plan.places, progress)
         chosen = selection.choose_start()
-        if settings.family == "curvature":
+        if chosen.family == "curvature":
             path = path_on_memory(model, ends, memory.fixed(shared=False))
         else:
             path = fitting.make_path(ends, chosen)
@@ -78,22 +91,49 @@ def connect(
         if plane_points is not None:
             with private_randomness(0):
                 landscape = survey(path, ends, memory.fixed, 21, plane_points)
-        if settings.switch_point == "auto":
+        if planned.switch_point == "auto":
             stop = selection.choose_stop(path)
+        elif settings.switch_point == "auto":
+            stop = 1.0
+            ends.load_end()
         else:
             stop = chosen.switch
             fitting.load_ensemble(path, ends, chosen)
-        after, weights, place = memory.accuracies(), widened(flatten(ends.parameters.values())), ends.place
+        after = before if stop == 1 else memory.accuracies(plan.measured)
+        weights, place = widened(flatten(ends.parameters.values())), ends.place
     finally:
         ends.load_end()
 
     change = torch.dist(weights, flatten(ends.end.values())).item()
     values = {"switch_point": stop, "relative_weight_change": change / ends.end_norm}
     if settings.switch_point == "auto":
-        values["memorised"] = float(selection.memorised)
+        values |= {"memorised": float(selection.memorised), "probes": plan.probes}
     if settings.head_start == "auto":
         values["head_starts_trained"] = float(chosen.head_start == "trained")
+    if settings.epochs == "auto":
+        values["epochs"] = plan.epochs
     for side in before:
         values[f"memory_accuracy_{side}_before"] = before[side]
         values[f"memory_accuracy_{side}_after"] = after[side]
     return Outcome(weights, place, path, landscape, values, losses)
+
+
+def _within(plan: budget.Plan, settings: PathSettings, trained: int) -> PathSettings:
+    """The settings that the plan can pay for."""
+    is_line = settings.epochs == "auto" and settings.is_fitted and not plan.epochs
+    settings = replace(settings, epochs=plan.epochs, family="line" if is_line else settings.family)
+    if plan.places:
+        return settings
+    if settings.switch_point != "auto":
+        return replace(settings, head_start="trained")
+    # An unchecked stop, even as late as 0.9, costs some strategies a point.
+    warnings.warn(_TOO_SHORT.format(trained=trained, budget=settings.budget), stacklevel=2)
+    return replace(settings, family="line", epochs=0, switch_point=1.0, head_start="previous")
+
+
+def _new_rows(memory: Memory, ends: Ends, settings: PathSettings) -> dict[str, Tensor]:
+    if settings.head_start == "previous" or not memory.has_new_classes:
+        return {}
+    if not (rows := memory.new_rows(ends.parameters)):
+        warnings.warn(_NO_NEW_ROWS, stacklevel=2)
+    return rows

@@ -34,7 +34,7 @@ def make_path(ends: Ends, settings: PathSettings) -> Path:
 
 
 def total_epochs(path: Path, settings: PathSettings) -> int:
-    return path.stages * settings.epochs if path.coefficients.numel() else 0
+    return path.stages * settings.epoch_count if path.coefficients.numel() else 0
 
 
 def _norm(radius: float, ends: Ends, settings: PathSettings) -> float:
@@ -53,12 +53,12 @@ def fit(
 ) -> Iterator[float]:
     """Train the path, and yield each epoch's mean loss. The model is left somewhere along it."""
     for index in range(total_epochs(path, settings)):
-        in_stage = index % settings.epochs
+        in_stage = index % settings.epoch_count
         lr = settings.lr * 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
         loss = torch.stack([_step(path, ends, batch, lr, settings) for batch in epoch()]).mean().item()
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
-        if in_stage == settings.epochs - 1:
+        if in_stage == settings.epoch_count - 1:
             path.end_stage()
         yield loss
 
@@ -97,6 +97,9 @@ def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathS
 def load_ensemble(path: Path, ends: Ends, settings: PathSettings) -> None:
     """Give the model the average of points around the switch point. None lies beyond an end."""
     centre = settings.switch
+    if not path.coefficients.numel() and settings.stays_on_line(epochs=0):
+        ends.load(path.point(centre), centre)
+        return
     reach = min(settings.ensemble_width / 2, centre, 1 - centre)
     sampled = settings.ensemble_sampling == "random"
     places = positions(centre - reach, centre + reach, settings.ensemble_points, sampled=sampled)

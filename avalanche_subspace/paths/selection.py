@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 from torch import Tensor
@@ -10,18 +11,23 @@ from avalanche_subspace._isolation import restored_randomness
 from avalanche_subspace._progress import with_progress
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.budget import PLACES
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.settings import HeadStart, PathSettings
 
 Option = TypeVar("Option")
 
-PLACES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
-# Where memorised probes cannot say, the stops in order of preference, and the score that one may cost.
-EARLY_PLACES = (0.6, 0.7, 0.8, 0.9)
+# Where memorised probes cannot say, the stop to prefer, and the score that a stop may cost.
+EARLIEST = 0.6
 EARLY_ALLOWANCE = 0.015
 # A model that gets fewer of its old exemplars right has not memorised them, let alone their probes.
 MEMORISED_ACCURACY = 0.8
+# After long rehearsal the probes undervalue the trained head, from which the fit gains most. The
+# previous head must then add this much to the score of the strategy's own model.
+PREVIOUS_HEAD_MARGIN = 0.02
+# Long rehearsal: training on this many times the memory's size, and getting this share of it right.
+LONG_TRAINING, LONG_ACCURACY = 250, 0.98
 
 
 @dataclass(frozen=True)
@@ -32,10 +38,14 @@ class Probes:
     is_old: Tensor
     by_nearest_mean: bool = False
     old_exemplar_accuracy: float = 1.0
+    trained_per_exemplar: float = 0.0
 
-    def shares(self) -> tuple[float, float]:
+    @property
+    def are_long_rehearsed(self) -> bool:
+        return self.trained_per_exemplar >= LONG_TRAINING and self.old_exemplar_accuracy >= LONG_ACCURACY
+
+    def shares(self, scores: Tensor) -> tuple[float, float]:
         """What the old and the new classes add to the mean score."""
-        scores = self.scores()
         return (scores * self.is_old).mean().item(), (scores * ~self.is_old).mean().item()
 
 
@@ -48,9 +58,12 @@ class Selection:
         rows: Mapping[str, Tensor],
         settings: PathSettings,
         probes: Probes,
+        places: Sequence[float] = PLACES,
         progress: bool = False,
     ) -> None:
-        self._progress = progress
+        self._places, self._progress = places, progress
+        self._early = sorted(at for at in places if at >= EARLIEST)
+        self._on_line: dict[float, Tensor] = {}
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
         self.memorised = False
@@ -59,29 +72,42 @@ class Selection:
         if settings.switch_point == "auto" and may_be_memorised:
             self._start_head("trained")
             ends.load_start()
-            self._old_at_start, _ = probes.shares()
-            ends.load_end()
-            old_at_end, self._new_at_end = probes.shares()
+            self._old_at_start, _ = probes.shares(probes.scores())
+            old_at_end, self._new_at_end = probes.shares(self._at_end)
             # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
             self.memorised = old_at_end > self._old_at_start
+
+    @cached_property
+    def _at_end(self) -> Tensor:
+        self._ends.load_end()
+        return self._probes.scores()
 
     def choose_start(self) -> PathSettings:
         """The settings of the fit, judged on the straight line. The path's start gets that head."""
         settings, ends = self._settings, self._ends
         heads = HEAD_STARTS[: 2 if self._rows and not self.memorised else 1]
         heads = heads if settings.head_start == "auto" else (settings.head_start,)
-        places = EARLY_PLACES[:1] if self.memorised else PLACES
+        places = self._early[:1] if self.memorised else self._places
         candidates = places if settings.switch_point == "auto" else (settings.switch_point,)
-        starts, merits, compared = {}, {}, len(heads) * len(candidates) > 1
+        if len(heads) * len(candidates) == 1:
+            self._start_head(heads[0])
+            return replace(settings, head_start=heads[0], switch_point=candidates[0])
+        starts, scores = {}, {}
         for head in heads:
             self._start_head(head)
             starts[head], line = ends.start, fitting.straight_line(ends)
             for at in self._shown(candidates):
                 ends.load(line.point(at), at)
-                merits[head, at] = self._probes.scores().mean().item() if compared else 0.0
-        head, at = max(merits, key=merits.__getitem__)
+                scores[head, at] = self._probes.scores()
+        merits = {option: each.mean().item() for option, each in scores.items()}
+        if len(heads) > 1 and self._probes.are_long_rehearsed:
+            least = self._at_end.mean().item() + PREVIOUS_HEAD_MARGIN
+            merits = {key: merit for key, merit in merits.items() if key[0] == "trained" or merit >= least}
+        head, best = max(merits, key=merits.__getitem__)
         ends.start = starts[head]
-        return replace(settings, head_start=head, switch_point=at)
+        if settings.stays_on_line(settings.epoch_count):
+            self._on_line = {at: scores[head, at] for at in candidates}
+        return replace(settings, head_start=head, switch_point=best)
 
     def choose_stop(self, path: Path) -> float:
         """Give the model an average on the path, or else its end. Returns that λ."""
@@ -91,26 +117,26 @@ class Selection:
             with restored_randomness():
                 fitting.load_ensemble(path, self._ends, replace(self._settings, switch_point=at))
 
-        best = self._earliest_affordable(load) if self.memorised else self._best_scoring(load)
+        def scores(at: float) -> Tensor:
+            if at in self._on_line:
+                return self._on_line[at]
+            load(at)
+            return self._probes.scores()
+
+        best = self._earliest_affordable(scores) if self.memorised else self._best_scoring(scores)
         if best is None:
             self._ends.load_end()
             return 1.0
         load(best)
         return best
 
-    def _best_scoring(self, load: Callable[[float], None]) -> float | None:
-        self._ends.load_end()
-        at_end, gains = self._probes.scores(), []
-        for at in self._shown(PLACES):
-            load(at)
-            gains.append(self._probes.scores() - at_end)
-        return clear_winner(PLACES, gains)
+    def _best_scoring(self, scores: Callable[[float], Tensor]) -> float | None:
+        return clear_winner(self._places, [scores(at) - self._at_end for at in self._shown(self._places)])
 
-    def _earliest_affordable(self, load: Callable[[float], None]) -> float | None:
+    def _earliest_affordable(self, scores: Callable[[float], Tensor]) -> float | None:
         """The old classes get no credit for more than they scored at the start."""
-        for at in self._shown(EARLY_PLACES):
-            load(at)
-            old, new = self._probes.shares()
+        for at in self._shown(self._early):
+            old, new = self._probes.shares(scores(at))
             if max(self._old_at_start - old, 0) + self._new_at_end - new <= EARLY_ALLOWANCE:
                 return at
         return None

@@ -35,7 +35,10 @@ class PathSettings:
             N(0, 1/R) for ``"kaiming"``, N(0, 2/(R + d)) for ``"xavier"``, U(−s, s) or N(0, s²).
         head_scale: that s.
         frequencies: the number of Fourier terms.
-        epochs: the passes over the memory (20). With 0, the path is the straight line.
+        epochs: the passes over the memory (20). With 0, the path is the straight line. ``"auto"`` takes
+            what the budget leaves, up to 20. The other families that are fitted take 3 by default.
+        budget: the most that the ``"auto"`` choices may cost together, as a share of the experience's
+            training (no limit). It does not cover epochs that you give, or figures.
         lr: the step size (0.1).
         lr_milestones: the epochs at which it is divided by ten (none; 10 and 15).
         weight_decay: that of the coefficients (0; 5e-4).
@@ -60,7 +63,8 @@ class PathSettings:
     head_start: HeadStart = "auto"
     head_scale: float = 1.0
     frequencies: int = 4
-    epochs: int = 3
+    epochs: int | Literal["auto"] = "auto"
+    budget: float = 1 / 3
     lr: float = 0.01
     lr_milestones: Sequence[int] = ()
     weight_decay: float = 0.0
@@ -90,7 +94,11 @@ class PathSettings:
         check_range(0, **named("head_scale", "lr", "weight_decay", "gradient_clamp", "feature_weight"))
         check_range(0, **named("area_weight", "radius", "ensemble_radius"))
         check_counts(**named("frequencies", "points", "ensemble_points"))
-        check_counts(0, epochs=self.epochs)
+        if self.epochs != "auto":
+            check_counts(0, epochs=self.epochs)
+        check_range(0, budget=self.budget)
+        if not self.budget:
+            raise ValueError("budget must be above 0")
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), get_args(choices))
 
@@ -100,11 +108,26 @@ class PathSettings:
             self.family != "simplex"
         )
         return {
-            f"family={self.family!r}": by_family + _OF_THE_FIT * (self.family in ("line", "curvature")),
+            f"family={self.family!r}": by_family + _OF_THE_FIT * (not self.is_fitted),
             f"head_start={self.head_start!r}": ("head_scale",)
             * (self.head_start not in ("uniform", "normal")),
             "radius=0": ("noise",) * (self.radius == 0),
         }
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.family not in ("line", "curvature")
+
+    def stays_on_line(self, epochs: int) -> bool:
+        """Whether the average around any stop is that point of the straight line."""
+        is_exact = self.ensemble_radius == 0 and self.ensemble_sampling == "grid"
+        return is_exact and not epochs and self.family != "curvature"
+
+    @property
+    def epoch_count(self) -> int:
+        """``epochs``, once they have been chosen."""
+        assert self.epochs != "auto"
+        return self.epochs
 
     @property
     def switch(self) -> float:
@@ -132,6 +155,7 @@ _CODE = PathSettings(
     switch_point=0.75,
     head_start="kaiming",
     epochs=20,
+    budget=math.inf,
     lr=0.1,
     points=10,
     sampling="grid",
@@ -155,8 +179,11 @@ RECIPES = {"default": PathSettings(), "code": _CODE, "paper": _PAPER}
 
 def recipe_for(name: str, family: Family) -> PathSettings:
     """The published recipes fit the other families with decay and a schedule, and keep one exact point."""
-    if name == "default" or family == "fourier":
+    if family == "fourier":
         return RECIPES[name]
+    if name == "default":
+        # Whoever names a family wants to see it, and not the line that a short budget would leave.
+        return replace(RECIPES[name], epochs=3)
     return replace(
         RECIPES[name],
         lr_milestones=(10, 15),

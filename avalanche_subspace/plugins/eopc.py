@@ -18,6 +18,7 @@ from avalanche_subspace.host.strategy import Strategy, measuring, publish
 from avalanche_subspace.host.support import Need
 from avalanche_subspace.host.weights import AvalancheWeights
 from avalanche_subspace.paths.base import Path
+from avalanche_subspace.paths.budget import MOST_EPOCHS
 from avalanche_subspace.paths.ends import Ends, snapshot
 from avalanche_subspace.paths.eopc import Outcome, connect
 from avalanche_subspace.paths.pictures import Landscape
@@ -107,6 +108,7 @@ class EOPCPlugin(Adapter):
         self.landscape: Landscape | None = None
         self._seen: set[Class] = set()
         self._start: dict[str, Tensor] | None = None
+        self._trained = 0
         self._has_seen_batch = False
 
     # So that help() and the runner's checks see the settings as arguments.
@@ -120,11 +122,15 @@ class EOPCPlugin(Adapter):
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         # The head has grown by now, so this is the previous model already expanded.
         self._start = snapshot(strategy.model) if self._seen else None
+        self._trained = 0
 
     def after_forward(self, strategy: Strategy, **kwargs: Any) -> None:
         if not self._has_seen_batch:
             check_classifies(strategy)
             self._has_seen_batch = True
+
+    def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
+        self._trained += len(strategy.mb_y)
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         current = classes_of(strategy.experience.dataset, is_multi_task_module(strategy.model))
@@ -151,6 +157,7 @@ class EOPCPlugin(Adapter):
                     ends,
                     exemplars,
                     settings,
+                    trained=self._trained,
                     plane_points=plane_points,
                     progress=self.progress,
                 )
@@ -159,7 +166,10 @@ class EOPCPlugin(Adapter):
 
     def _log(self, strategy: Strategy, outcome: Outcome) -> None:
         experience = strategy.clock.train_exp_counter
-        for epoch, loss in enumerate(outcome.losses, start=(experience - 1) * len(outcome.losses)):
+        most = (
+            MOST_EPOCHS * outcome.path.stages if self._settings()["epochs"] == "auto" else len(outcome.losses)
+        )
+        for epoch, loss in enumerate(outcome.losses, start=(experience - 1) * most):
             publish(strategy, self, {"EOPC/loss": loss}, epoch)
         values: dict[str, object] = {}
         if outcome.landscape and self.plot_path:
@@ -176,8 +186,9 @@ class EOPCPlugin(Adapter):
         return {name: getattr(self, name) for name in names if name != "recipe"}
 
     def _save(self) -> Saved:
-        return {"seen": [list(label) for label in sorted(self._seen)], "start": self._start}
+        seen = [list(label) for label in sorted(self._seen)]
+        return {"seen": seen, "start": self._start, "trained": self._trained}
 
     def _load(self, data: Saved) -> None:
         self._seen = {(task, label) for task, label in data["seen"]}
-        self._start = data["start"]
+        self._start, self._trained = data["start"], data["trained"]

@@ -1,7 +1,8 @@
 """PODNet and AANet for long runs: from stored first weights, with each step's kept, on CUDA graphs.
 
 Launching ResNet-32's small kernels takes longer than running them, so on a GPU each forward and backward pass
-is recorded once and replayed. The arithmetic is the strategy's own, but plugins get no hooks within an epoch.
+is recorded once and replayed. The arithmetic is the strategy's own, but within an epoch only EOPC gets a
+hook.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import replaced
 from avalanche_subspace.experiments.run.checkpoint import save_tensors
 from avalanche_subspace.host.batches import read_batch
@@ -57,7 +59,9 @@ class GraphedPODNet(PODNet):
                 passes[len(inputs)] = self._recorded(inputs, labels) if x.is_cuda else self._pass
             total += len(inputs) * passes[len(inputs)](inputs, labels)
             self.optimizer_step()
-            self.clock.after_training_iteration(self)
+            self.mbatch = [inputs, labels]
+            for counter in (self.clock, *(p for p in self.plugins if isinstance(p, EOPCPlugin))):
+                counter.after_training_iteration(self)
         loss = {"Loss_Epoch/train_phase/train_stream": total.item() / len(x)}
         publish(self, self, loss, self.clock.train_iterations)
 

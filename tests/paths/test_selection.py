@@ -25,7 +25,8 @@ def test_a_gain_within_its_standard_error_does_not_win():
         pytest.param(lambda at: (at - 0.42) ** 2, lambda at: 0.0, True, 0.9, id="a ridge is passed"),
     ],
 )
-def test_the_stop_for_known_scores(old, new, memorised, stop):
+@pytest.mark.parametrize("epochs", [0, 3])
+def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     model = nn.ParameterDict({"at": torch.ones(1)})
 
     def scores():
@@ -35,7 +36,7 @@ def test_the_stop_for_known_scores(old, new, memorised, stop):
     probes = Probes(scores, torch.tensor([True, False]).repeat_interleave(10_000))
     assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, True)).memorised
     assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, False, 0.6)).memorised
-    selection = Selection(ends, {}, PathSettings(), probes)
+    selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
     assert selection.choose_start().switch_point == 0.6 or not memorised
     assert selection.choose_stop(straight_line(ends)) == stop

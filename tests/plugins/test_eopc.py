@@ -270,11 +270,12 @@ def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
                 exemplars = Exemplars(
                     strategy, {(0, 0), (0, 1)}, classes_of(strategy.experience.dataset, False), 99, {}
                 )
-                scores.extend([exemplars.probe_scores(), exemplars.probe_scores()])
+                probes = exemplars.probes(2000)
+                scores.extend([probes.scores(), exemplars.probes(2000).scores()])
                 model[-1].bias.data[0] = 1e3
-                scores.append(exemplars.probe_scores())
-                shares.extend(exemplars.probes(1.0).shares())
-                assert exemplars.probes(1.0).by_nearest_mean == (kind is ICaRL)
+                scores.append(probes.scores())
+                shares.extend(probes.shares(scores[-1]))
+                assert probes.by_nearest_mean == (kind is ICaRL)
 
     strategy_for(model, [Hooks(after_training_exp=probe)], kind).train(split_blobs().train_stream[:2])
     assert torch.equal(scores[0], scores[1])
