@@ -41,3 +41,22 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     assert selection.choose_start().switch_point == 0.6 or not memorised
     assert selection.choose_stop(straight_line(ends)) == stop
     assert model.at.item() == pytest.approx(stop)
+
+
+@pytest.mark.parametrize(
+    ("trained_per_exemplar", "lead", "head"),
+    [(800, 0.01, "trained"), (800, 0.05, "previous"), (100, 0.01, "previous")],
+)
+def test_after_long_rehearsal_the_previous_head_needs_a_clear_lead(trained_per_exemplar, lead, head):
+    model = nn.ParameterDict({"body": torch.ones(1), "row": torch.ones(1)})
+
+    def scores():
+        old = 0.9 - 0.05 * model.body.item()  # It falls, as in the first step of PODNet at full length.
+        new = 0.5 + 0.1 * model.body.item() + (2 * lead if 0.85 < model.row.item() < 1 else 0)
+        return torch.tensor([old, new])
+
+    ends = Ends(model, {"body": torch.zeros(1), "row": torch.zeros(1)})
+    probes = Probes(scores, torch.tensor([True, False]), False, 0.999, trained_per_exemplar)
+    selection = Selection(ends, {"row": torch.tensor([True])}, PathSettings(epochs=3), probes)
+    assert not selection.memorised
+    assert selection.choose_start().head_start == head

@@ -304,7 +304,14 @@ def test_progress_is_shown(capsys):
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"switch_point": 1.5}, {"recipe": "mine"}, {"head_start": "he"}, {"epochs": -1}, {"radius": -1}],
+    [
+        {"switch_point": 1.5},
+        {"recipe": "mine"},
+        {"head_start": "he"},
+        {"epochs": -1},
+        {"radius": -1},
+        {"budget": 0},
+    ],
 )
 def test_bad_settings_are_named(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
