@@ -185,7 +185,10 @@ def _as_array(indices: Any) -> np.ndarray:
     return np.asarray(indices, dtype=np.int64)
 
 
-def _column(attribute: Any) -> Tensor:
+def values_of(attribute: Any) -> list[Any]:
+    """As ``list`` gives them, without Avalanche's search through its subsets for each one."""
+    if not isinstance(attribute, DataAttribute) or not len(attribute):
+        return list(attribute)
     everything = np.arange(len(attribute))
     leaves = list(_leaves(attribute, everything, everything))
     values = []
@@ -194,10 +197,14 @@ def _column(attribute: Any) -> Tensor:
             values += [leaf.source[0]] * len(leaf.slots)
         else:
             values += [leaf.source[position] for position in leaf.positions.tolist()]
-    column = default_collate(values)
+    return [values[index] for index in np.concatenate([leaf.slots for leaf in leaves]).argsort().tolist()]
+
+
+def _column(attribute: Any) -> Tensor:
+    column = default_collate(values_of(attribute))
     if not isinstance(column, Tensor):
         raise UnbatchableError
-    return column[np.concatenate([leaf.slots for leaf in leaves]).argsort()]
+    return column
 
 
 def _steps(nodes: Sequence[Any], group: str, column: int) -> list[Any]:

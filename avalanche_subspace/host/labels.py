@@ -3,7 +3,7 @@
 from typing import Any
 
 from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.host.batches import is_batchable
+from avalanche_subspace.host.batches import is_batchable, values_of
 
 # A class is a task label and a class id. With one head for all tasks, the task label is always 0.
 Class = tuple[int, int]
@@ -18,8 +18,10 @@ def classes_of(dataset: Any, by_task: bool) -> list[Class]:
 
     with private_randomness(0):
         if hasattr(dataset, "targets") and (not by_task or hasattr(dataset, "targets_task_labels")):
-            tasks = dataset.targets_task_labels if by_task else [0] * len(dataset)
-            stored = [(int(task), int(label)) for task, label in zip(tasks, dataset.targets, strict=True)]
+            tasks = values_of(dataset.targets_task_labels) if by_task else [0] * len(dataset)
+            stored = [
+                (int(task), int(label)) for task, label in zip(tasks, values_of(dataset.targets), strict=True)
+            ]
             last = {label: index for index, label in enumerate(stored)}
             first = {label: index for index, label in reversed(list(enumerate(stored)))}
             if is_batchable(dataset) or all(

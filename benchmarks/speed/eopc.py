@@ -40,7 +40,7 @@ def epoch() -> dict[str, float]:
 
 def fit() -> dict[str, Any]:
     """Only the schedule differs. Accuracy is on the held-out training images of all classes seen."""
-    default = {"switch_point": 0.75, "head_start": "trained"}
+    default = {"epochs": 3, "switch_point": 0.75, "head_start": "trained"}
     published = default | {"epochs": 20, "points": 10, "sampling": "grid", "lr": 0.1}
     results = compare(podnet_pairs(3), {"default": default, "published": published})
     return {

@@ -6,6 +6,7 @@ It needs Linux, for peak memory, and the extras [huggingface] and [peers].
 """
 
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -22,9 +23,6 @@ from torch.utils.data import TensorDataset
 from transformers import AutoModelForCausalLM
 
 from avalanche_subspace import EOPCPlugin, Protection
-from avalanche_subspace.host.exemplars import Exemplars
-from avalanche_subspace.host.labels import classes_of
-from avalanche_subspace.host.strategy import measuring
 from benchmarks.common import measured, run_studies, seconds
 
 
@@ -97,34 +95,36 @@ def gpt2() -> dict[str, float]:
     )
 
 
-def eopc() -> dict[str, float]:
-    """The second of two experiences on ResNet-18, with 64 images of 64 pixels in the memory.
-
-    A fixed stop and head need no probes. Choosing them takes up to 24 passes, of which one is timed.
-    """
+def eopc() -> dict[str, Any]:
+    """EOPCPlugin() after the second of two experiences on ResNet-18, with 64 images of 64 pixels stored."""
     data: Any = TensorDataset(torch.randn(128, 3, 64, 64), torch.arange(128) % 4)
     data.targets = data.tensors[1].tolist()
     first, second = nc_benchmark(data, data, 2, task_labels=False, seed=0).train_stream
-    results, fixed = {}, EOPCPlugin(switch_point=0.75, head_start="trained", progress=False)
-    for name, plugins in (("replay", []), ("with_fixed_stop", [fixed])):
+    results = {}
+    for epochs in (1, 5, 20):
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=4)
-        options = {"criterion": nn.CrossEntropyLoss(), "evaluator": EvaluationPlugin(loggers=[BaseLogger()])}
         strategy = Replay(
             model=model,
             optimizer=torch.optim.SGD(model.parameters(), lr=0.01),
+            criterion=nn.CrossEntropyLoss(),
             mem_size=64,
             train_mb_size=32,
-            plugins=plugins,
-            **options,
+            plugins=[plugin := _TimedEOPC(progress=False)],
+            evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
         )
         strategy.train(first)
-        results[name] = seconds(lambda strategy=strategy: strategy.train(second))
-    strategy.experience = second
-    with measuring(model):
-        exemplars = Exemplars(
-            strategy, set(classes_of(first.dataset, False)), classes_of(second.dataset, False), 32, {}
-        )
-        return results | {"one_pass_over_the_probes": seconds(exemplars.probe_scores)}
+        strategy.train_epochs = epochs
+        training = seconds(partial(strategy.train, second)) - plugin.seconds
+        costs = {"training": training, "eopc": plugin.seconds, "ratio": plugin.seconds / training}
+        results[f"{epochs} epochs"] = costs | {
+            "probes": strategy.evaluator.last_metric_results["EOPC/probes"]
+        }
+    return results
+
+
+class _TimedEOPC(EOPCPlugin):
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.seconds = seconds(partial(super().after_training_exp, strategy, **kwargs))
 
 
 if __name__ == "__main__":
