@@ -38,8 +38,8 @@ class _BentPath(Path):
         raise NotImplementedError
 
     def _combine(self, shares: list[float]) -> Tensor:
-        bends = self._start.new_tensor(shares[1:-1]) @ self.coefficients
-        return shares[0] * self._start + bends + shares[-1] * self._end
+        total = self._start.new_tensor(shares[1:-1]) @ self.coefficients
+        return total.add_(self._start, alpha=shares[0]).add_(self._end, alpha=shares[-1])
 
 
 def _bernstein(degree: int, at: float) -> list[float]:

@@ -14,8 +14,8 @@ MOST_PROBES = 2000
 # The stop earns more than the fit, so the fit gets only what is left after this many probes.
 _PROBES_BEFORE_THE_FIT = 1000
 MOST_EPOCHS = 20
-# Finding the head and its new rows takes a few passes over a small batch.
-_SETTING_UP = 64
+# Finding the head and its new rows takes a few passes over a small batch, and the weights are copied.
+_SETTING_UP = 256
 _LEAST_MEASURED = 8
 
 

@@ -1,11 +1,12 @@
 """The two ends of a path in one live model: pairing their tensors, and moving between them."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import assign, expanded, flatten, widened
+from avalanche_subspace._flat import assign, expanded, unflatten, widened
 from avalanche_subspace.paths.settings import HeadStart
 
 
@@ -37,23 +38,27 @@ class Ends:
             name: (start, buffers[name].to(start, copy=True)) for name, start in changed(buffers).items()
         }
         self._model, self.place = model, 1.0
-        weights = widened(flatten(parameters.values()))
-        self.end_norm = weights.norm().item()
-        self.moving_share = sum(each.numel() for each in self.end.values()) / len(weights)
+        self.end_norm = math.hypot(*(widened(each.detach()).norm().item() for each in parameters.values()))
+        count = sum(each.numel() for each in parameters.values())
+        self.moving_share = sum(each.numel() for each in self.end.values()) / count
 
-    @torch.no_grad()
     def load(self, weights: Tensor, at: float) -> None:
         """Give the model these weights, and the buffers that belong at λ = ``at``."""
-        assign(list(self.parameters.values()), weights)
+        self._load(unflatten(weights, list(self.parameters.values())), at)
+
+    @torch.no_grad()
+    def _load(self, tensors: Iterable[Tensor], at: float) -> None:
+        for parameter, tensor in zip(self.parameters.values(), tensors, strict=True):
+            assign([parameter], tensor.to_dense().flatten())
         self.place = at
         for name, (start, end) in self._buffers.items():
             self._model.get_buffer(name).copy_(start.lerp(end, at))
 
     def load_start(self) -> None:
-        self.load(flatten(self.start.values()), 0.0)
+        self._load(self.start.values(), 0.0)
 
     def load_end(self) -> None:
-        self.load(flatten(self.end.values()), 1.0)
+        self._load(self.end.values(), 1.0)
 
     def start_new_rows(self, rows: Mapping[str, Tensor], rule: HeadStart, scale: float) -> None:
         """Set the start's ``rows`` (a mask for each parameter), which only new classes use."""

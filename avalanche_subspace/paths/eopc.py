@@ -47,9 +47,9 @@ class Memory(Protocol):
 
 @dataclass(frozen=True)
 class Outcome:
-    """``ends.load(weights, place)`` gives the model the result."""
+    """``ends.load(weights, place)`` gives the model the result. Without weights, it keeps its own."""
 
-    weights: Tensor
+    weights: Tensor | None
     place: float
     path: Path
     landscape: Landscape | None
@@ -99,12 +99,13 @@ def connect(
         else:
             stop = chosen.switch
             fitting.load_ensemble(path, ends, chosen)
-        after = before if stop == 1 else memory.accuracies(plan.measured)
-        weights, place = widened(flatten(ends.parameters.values())), ends.place
+        stays = stop == 1 and settings.switch_point == "auto"
+        after = before if stays else memory.accuracies(plan.measured)
+        weights, place = None if stays else widened(flatten(ends.parameters.values())), ends.place
     finally:
         ends.load_end()
 
-    change = torch.dist(weights, flatten(ends.end.values())).item()
+    change = 0.0 if weights is None else torch.dist(weights, flatten(ends.end.values())).item()
     values = {"switch_point": stop, "relative_weight_change": change / ends.end_norm}
     if settings.switch_point == "auto":
         values |= {"memorised": float(selection.memorised), "probes": plan.probes}

@@ -49,13 +49,19 @@ class EOPCPlugin(Adapter):
 
     With ``"auto"``, the head's start and the stop are chosen on probes, which are exemplars blended with up
     to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error. Long
-    rehearsal teaches the probes too. They then only guard the earliest stop from 0.6 on.
+    rehearsal teaches the probes too. The previous head must then gain two points on them. If the old classes'
+    probes have even risen, they only guard the earliest stop from 0.6 on.
+
+    The ``budget`` goes to the probes first, and what is left goes to the fit. So the path is the straight
+    line after a short training. If the budget cannot pay for 32 probes, the plugin warns and changes nothing.
+    Its cost is counted in passes through the network, and not timed, so that a run can be repeated.
 
     Classes that the memory lacks, or that come back, are drawn from the experience for the fit. iCaRL's
     exemplars, means and teacher follow the weights that EOPC leaves, and DER's stored logits do not.
 
     It logs ``EOPC/loss`` for each epoch of the fit. For each experience it logs ``switch_point`` (1 if it
-    kept w), ``head_starts_trained``, ``memorised``, ``relative_weight_change`` and ``memory_accuracy_…``.
+    kept w), ``head_starts_trained``, ``memorised``, ``probes``, ``epochs``, ``relative_weight_change`` and
+    ``memory_accuracy_…``. On a short budget, that accuracy is measured on a part of the memory.
 
     Args:
         recipe: where the other settings come from: our ``"default"``, the ``"paper"``, or its authors'
@@ -137,7 +143,8 @@ class EOPCPlugin(Adapter):
         start, self._start = self._start, None
         if start is not None and (ends := Ends(strategy.model, start)).parameters:
             outcome = self._connect(strategy, ends, current, kwargs)
-            ends.load(outcome.weights, outcome.place)  # Only now, since measuring puts the buffers back.
+            if outcome.weights is not None:  # Only now, since measuring puts the buffers back.
+                ends.load(outcome.weights, outcome.place)
             self.path, self.landscape = outcome.path, outcome.landscape
             self._log(strategy, outcome)
             request_final_evaluation(strategy)
