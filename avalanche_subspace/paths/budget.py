@@ -12,11 +12,13 @@ PLACES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)
 _SEARCHES = ((PLACES, 500), ((0.9, 0.8, 0.6), 200), ((0.85,), 32))
 MOST_PROBES = 2000
 # The stop earns more than the fit, so the fit gets only what is left after this many probes.
-_PROBES_BEFORE_THE_FIT = 1000
+_PROBES_BEFORE_THE_FIT = 700
 MOST_EPOCHS = 20
 # Finding the head and its new rows takes a few passes over a small batch, and the weights are copied.
-_SETTING_UP = 256
+_SETTING_UP = 352
 _LEAST_MEASURED = 8
+# A probe costs more than its pass, since it is blended and scored, and each stop's weights are loaded.
+_PROBE = 1.4
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,11 @@ def plan(settings: PathSettings, trained: int, moving: float, size: int, by_near
 
     for_means = size * by_nearest_mean
     if settings.epochs == "auto" and settings.is_fitted:
-        spare = allowed - passes(PLACES, True) * (_PROBES_BEFORE_THE_FIT + for_means)
+        spare = allowed - passes(PLACES, True) * (_PROBES_BEFORE_THE_FIT * _PROBE + for_means)
         epochs = int(min(max(spare / epoch, 0), MOST_EPOCHS))
         allowed -= epochs * epoch
     for places, least in _SEARCHES:
         count = passes(places, not settings.stays_on_line(epochs))
-        if (probes := allowed / count - for_means if count else MOST_PROBES) >= least:
+        if (probes := (allowed / count - for_means) / _PROBE if count else MOST_PROBES) >= least:
             return Plan(places, int(min(probes, MOST_PROBES)), epochs, measured)
     return Plan(*_SEARCHES[1], epochs, measured) if is_asked_for else Plan((), 0, epochs, measured)
