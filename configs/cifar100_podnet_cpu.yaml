@@ -24,3 +24,6 @@ methods:
   podnet_line:
     strategy: PODNet
     plugins: [{type: EOPCPlugin, family: line}]
+  podnet_eopc_gaussian:
+    strategy: PODNet
+    plugins: [EOPCPlugin, GaussianHeadPlugin]
