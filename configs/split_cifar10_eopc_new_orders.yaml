@@ -1,7 +1,8 @@
 description: Replay on Split CIFAR-10 with EOPC's Fourier path, the line and the curvature path, on three class orders that played no part in its design.
 cost: about 35 core-minutes; downloads CIFAR-10
 notes: |
-  The settings are those of `split_cifar10_eopc`, and were fixed before these orders were first run.
+  The settings are those of `split_cifar10_eopc`, and were not chosen on these orders.
+  `fourier` is EOPC's default.
 
 benchmark: {type: SplitCIFAR10, n_experiences: 5}
 model: {type: CNN, width: 32}

@@ -1,7 +1,7 @@
 description: Four replay strategies on class-incremental Split MNIST, alone, with EOPC, and with EOPC on a straight line.
 cost: about 3 core-minutes; downloads MNIST
 notes: |
-  EOPC runs with its defaults. The `_line` methods choose their stop in the same way, but fit no path.
+  EOPC runs with its defaults. The `_line` methods fit no path. One epoch leaves the default no budget for a fit either.
   `split_mnist_eopc_tuning` chose the learning rate for each strategy alone, on validation data.
   `der_eopc`'s time includes its pictures.
 

@@ -1,7 +1,8 @@
-description: Replay on Split MNIST with EOPC's Fourier path, the line and the curvature path, on three class orders that played no part in its design.
+description: Replay on Split MNIST with EOPC's default, the line and the curvature path, on three class orders that played no part in its design.
 cost: about 6 core-minutes; downloads MNIST
 notes: |
-  The settings are those of `split_mnist_eopc`, and were fixed before these orders were first run.
+  The settings are those of `split_mnist_eopc`, and were not chosen on these orders.
+  `fourier` is the default, whose budget pays for no fit here.
 
 benchmark: {type: SplitMNIST, n_experiences: 5}
 model: {type: MLP, width: 100}

@@ -49,6 +49,7 @@ metrics:
   experience: false
   stream: true
 validation: 0.0
+shortened: null
 device: auto
 threads: 1
 bfloat16: false
@@ -56,77 +57,6 @@ compile: false
 loggers: []
 forward_transfer: false
 methods:
-  curvature:
-    strategy:
-      type: Replay
-      mem_size: 200
-    plugins:
-    - type: EOPCPlugin
-      recipe: default
-      family: curvature
-      switch_point: auto
-      head_start: auto
-      head_scale: 1.0
-      frequencies: 4
-      epochs: 3
-      lr: 0.01
-      lr_milestones: []
-      weight_decay: 0.0
-      gradient_clamp: 5.0
-      points: 2
-      sampling: random
-      late_loss: all
-      feature_weight: 1.0
-      area_weight: 0.001
-      radius: 0.0
-      noise: surface
-      ensemble_points: 10
-      ensemble_width: 0.1
-      ensemble_sampling: grid
-      ensemble_radius: 0.0
-      radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
-    model:
-      type: CNN
-      channels: 3
-      image_size: 32
-      width: 32
-      classes: 10
-    optimizer:
-      type: SGD
-      lr: 0.003
-      momentum: 0.9
-      dampening: 0
-      weight_decay: 0
-      nesterov: false
-      maximize: false
-      foreach: null
-      differentiable: false
-      fused: null
-    criterion:
-      type: CrossEntropyLoss
-      weight: null
-      size_average: null
-      ignore_index: -100
-      reduce: null
-      reduction: mean
-      label_smoothing: 0.0
-    training:
-      train_mb_size: 64
-      train_epochs: 3
-      eval_mb_size: 256
-      eval_every: -1
-    accumulate: 1
-    grid:
-    - benchmark.seed:
-      - 101
-    - benchmark.seed:
-      - 102
-    - benchmark.seed:
-      - 103
   fourier:
     strategy:
       type: Replay
@@ -134,12 +64,17 @@ methods:
     plugins:
     - type: EOPCPlugin
       recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: fourier
       switch_point: auto
       head_start: auto
       head_scale: 1.0
       frequencies: 4
-      epochs: 3
+      epochs: auto
+      budget: 0.3333333333333333
       lr: 0.01
       lr_milestones: []
       weight_decay: 0.0
@@ -156,81 +91,6 @@ methods:
       ensemble_sampling: grid
       ensemble_radius: 0.0
       radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
-    model:
-      type: CNN
-      channels: 3
-      image_size: 32
-      width: 32
-      classes: 10
-    optimizer:
-      type: SGD
-      lr: 0.003
-      momentum: 0.9
-      dampening: 0
-      weight_decay: 0
-      nesterov: false
-      maximize: false
-      foreach: null
-      differentiable: false
-      fused: null
-    criterion:
-      type: CrossEntropyLoss
-      weight: null
-      size_average: null
-      ignore_index: -100
-      reduce: null
-      reduction: mean
-      label_smoothing: 0.0
-    training:
-      train_mb_size: 64
-      train_epochs: 3
-      eval_mb_size: 256
-      eval_every: -1
-    accumulate: 1
-    grid:
-    - benchmark.seed:
-      - 101
-    - benchmark.seed:
-      - 102
-    - benchmark.seed:
-      - 103
-  line:
-    strategy:
-      type: Replay
-      mem_size: 200
-    plugins:
-    - type: EOPCPlugin
-      recipe: default
-      family: line
-      switch_point: auto
-      head_start: auto
-      head_scale: 1.0
-      frequencies: 4
-      epochs: 3
-      lr: 0.01
-      lr_milestones: []
-      weight_decay: 0.0
-      gradient_clamp: 5.0
-      points: 2
-      sampling: random
-      late_loss: all
-      feature_weight: 1.0
-      area_weight: 0.001
-      radius: 0.0
-      noise: surface
-      ensemble_points: 10
-      ensemble_width: 0.1
-      ensemble_sampling: grid
-      ensemble_radius: 0.0
-      radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
     model:
       type: CNN
       channels: 3
@@ -314,3 +174,4 @@ methods:
       - 103
 seeds:
 - 0
+orders: []

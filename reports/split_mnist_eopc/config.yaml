@@ -1,6 +1,7 @@
 benchmark:
   type: SplitMNIST
-  n_experiences: 5
+  return_task_id: false
+  seed: 0
   fixed_class_order:
   - 0
   - 1
@@ -12,84 +13,241 @@ benchmark:
   - 7
   - 8
   - 9
-  seed: 0
+  shuffle: true
+  class_ids_from_zero_in_each_exp: false
+  class_ids_from_zero_from_first_exp: false
+  dataset_root: null
+  n_experiences: 5
 model:
   type: MLP
+  input_size: 784
   width: 100
+  depth: 2
+  classes: 10
+  bias: true
 optimizer:
   type: SGD
   lr: 0.1
+  momentum: 0
+  dampening: 0
+  weight_decay: 0
+  nesterov: false
+  maximize: false
+  foreach: null
+  differentiable: false
+  fused: null
 criterion:
   type: CrossEntropyLoss
+  weight: null
+  size_average: null
+  ignore_index: -100
+  reduce: null
+  reduction: mean
+  label_smoothing: 0.0
 metrics:
 - type: accuracy_metrics
+  minibatch: false
   epoch: true
+  epoch_running: false
+  experience: false
   stream: true
+  trained_experience: false
 - type: loss_metrics
+  minibatch: false
   epoch: true
+  epoch_running: false
+  experience: false
   stream: true
 validation: 0.0
+shortened: null
 device: auto
 threads: 1
 bfloat16: false
 compile: false
+loggers: []
+forward_transfer: false
 methods:
   der:
     strategy:
       type: DER
       mem_size: 200
+      batch_size_mem: null
+      alpha: 0.1
+      beta: 0.5
     plugins: []
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   der_eopc:
     strategy:
       type: DER
       mem_size: 200
+      batch_size_mem: null
+      alpha: 0.1
+      beta: 0.5
     plugins:
     - type: EOPCPlugin
+      recipe: default
       plot_path: true
       plot_plane: true
+      batch_size: null
+      progress: true
+      family: fourier
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: auto
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   der_line:
     strategy:
       type: DER
       mem_size: 200
+      batch_size_mem: null
+      alpha: 0.1
+      beta: 0.5
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: line
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: 3
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   er_ace:
     strategy:
       type: ER_ACE
@@ -98,16 +256,37 @@ methods:
     plugins: []
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   er_ace_eopc:
     strategy:
       type: ER_ACE
@@ -115,18 +294,67 @@ methods:
       batch_size_mem: 128
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
+      family: fourier
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: auto
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   er_ace_line:
     strategy:
       type: ER_ACE
@@ -134,79 +362,242 @@ methods:
       batch_size_mem: 128
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: line
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: 3
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
   icarl:
     strategy:
       type: ICaRL
+      buffer_transform: null
+      fixed_memory: true
       memory_size: 200
     plugins: []
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      buffer_transform: null
-      fixed_memory: true
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
   icarl_eopc:
     strategy:
       type: ICaRL
+      buffer_transform: null
+      fixed_memory: true
       memory_size: 200
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
+      family: fourier
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: auto
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      buffer_transform: null
-      fixed_memory: true
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
   icarl_line:
     strategy:
       type: ICaRL
+      buffer_transform: null
+      fixed_memory: true
       memory_size: 200
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: line
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: 3
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      buffer_transform: null
-      fixed_memory: true
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
   replay:
     strategy:
       type: Replay
@@ -214,54 +605,170 @@ methods:
     plugins: []
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
   replay_eopc:
     strategy:
       type: Replay
       mem_size: 200
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
+      family: fourier
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: auto
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
   replay_line:
     strategy:
       type: Replay
       mem_size: 200
     plugins:
     - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: line
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: 3
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
     model:
       type: MLP
+      input_size: 784
       width: 100
+      depth: 2
+      classes: 10
+      bias: true
     optimizer:
       type: SGD
       lr: 0.1
+      momentum: 0
+      dampening: 0
+      weight_decay: 0
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
     criterion:
       type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
     training:
-      eval_mb_size: 256
-      train_epochs: 1
       train_mb_size: 128
+      train_epochs: 1
+      eval_mb_size: 256
+      eval_every: -1
+    accumulate: 1
 seeds:
 - 0
 - 1
 - 2
+orders: []

@@ -49,6 +49,7 @@ metrics:
   experience: false
   stream: true
 validation: 0.0
+shortened: null
 device: auto
 threads: 1
 bfloat16: false
@@ -63,12 +64,17 @@ methods:
     plugins:
     - type: EOPCPlugin
       recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: curvature
       switch_point: auto
       head_start: auto
       head_scale: 1.0
       frequencies: 4
       epochs: 3
+      budget: 0.3333333333333333
       lr: 0.01
       lr_milestones: []
       weight_decay: 0.0
@@ -85,10 +91,6 @@ methods:
       ensemble_sampling: grid
       ensemble_radius: 0.0
       radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
     model:
       type: MLP
       input_size: 784
@@ -135,12 +137,17 @@ methods:
     plugins:
     - type: EOPCPlugin
       recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: fourier
       switch_point: auto
       head_start: auto
       head_scale: 1.0
       frequencies: 4
-      epochs: 3
+      epochs: auto
+      budget: 0.3333333333333333
       lr: 0.01
       lr_milestones: []
       weight_decay: 0.0
@@ -157,10 +164,6 @@ methods:
       ensemble_sampling: grid
       ensemble_radius: 0.0
       radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
     model:
       type: MLP
       input_size: 784
@@ -207,12 +210,17 @@ methods:
     plugins:
     - type: EOPCPlugin
       recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
       family: line
       switch_point: auto
       head_start: auto
       head_scale: 1.0
       frequencies: 4
       epochs: 3
+      budget: 0.3333333333333333
       lr: 0.01
       lr_milestones: []
       weight_decay: 0.0
@@ -229,10 +237,6 @@ methods:
       ensemble_sampling: grid
       ensemble_radius: 0.0
       radius_unit: absolute
-      plot_path: false
-      plot_plane: false
-      batch_size: null
-      progress: true
     model:
       type: MLP
       input_size: 784
@@ -319,3 +323,4 @@ methods:
 seeds:
 - 0
 - 1
+orders: []
