@@ -178,6 +178,86 @@ methods:
       eval_every: -1
       peval_mode: epoch
     accumulate: 1
+  podnet_eopc_gaussian:
+    strategy:
+      type: PODNet
+      flat_weight: 1.0
+      spatial_weight: 3.0
+      margin: 0.0
+      gradient_clamp: 5.0
+      finetune_lr: 0.05
+      first_epochs: 20
+      finetune_epochs: 10
+      exemplars_per_class: 20
+      mem_size: null
+      evaluation: classifier
+      mixed_precision: true
+      num_workers: 0
+    plugins:
+    - type: EOPCPlugin
+      recipe: default
+      plot_path: false
+      plot_plane: false
+      batch_size: null
+      progress: true
+      family: fourier
+      switch_point: auto
+      head_start: auto
+      head_scale: 1.0
+      frequencies: 4
+      epochs: auto
+      budget: 0.3333333333333333
+      lr: 0.01
+      lr_milestones: []
+      weight_decay: 0.0
+      gradient_clamp: 5.0
+      points: 2
+      sampling: random
+      late_loss: all
+      feature_weight: 1.0
+      area_weight: 0.001
+      radius: 0.0
+      noise: surface
+      ensemble_points: 10
+      ensemble_width: 0.1
+      ensemble_sampling: grid
+      ensemble_radius: 0.0
+      radius_unit: absolute
+    - type: GaussianHeadPlugin
+      layer: null
+      carry: true
+    model:
+      type: PODResNet
+      layout: cifar
+      blocks: 2
+      width: null
+      proxies: 10
+    optimizer:
+      type: SGD
+      lr: 0.1
+      momentum: 0.9
+      dampening: 0
+      weight_decay: 0.0005
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
+    criterion:
+      type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
+    training:
+      train_mb_size: 128
+      train_epochs: 10
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
 seeds:
 - 0
 orders: []
