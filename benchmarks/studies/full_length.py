@@ -1,9 +1,9 @@
-"""The parts of the full-length study of EOPC that its config, full_length.yaml, does not do.
+"""Studies of the models that a full-length run has kept in FOLDER, as keeping.py does.
 
-python -m benchmarks.studies.full_length first FILE [--seed N]
-    trains the first experience, and stores its weights.
-python -m benchmarks.studies.full_length settings FILE... --output FILE [--variants NAME...]
-    applies other settings of EOPC to steps that a run has kept, and appends a line of JSON for each.
+python -m benchmarks.studies.full_length accuracy FOLDER --output FILE
+    writes the accuracy on each experience before EOPC, after it, and with the Gaussian head on those weights.
+python -m benchmarks.studies.full_length settings FOLDER --output FILE [--steps N...] [--variants NAME...]
+    applies other settings of EOPC to each step, and appends a line of JSON for each.
 
 The protocol trains on all the training images, so accuracy is on two halves of each class's test images.
 Settings are chosen on the first half, and reported on the second.
@@ -12,12 +12,14 @@ Settings are chosen on the first half, and reported on the second.
 import argparse
 import json
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from avalanche.logging import BaseLogger
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
+from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import frozen
@@ -25,16 +27,17 @@ from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
 from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
+from avalanche_subspace.host.batches import whole_batch_loading
+from avalanche_subspace.host.footprint import stored_bytes
 from avalanche_subspace.paths.ends import Ends
+from avalanche_subspace.strategies import PODNet
 from benchmarks import pairs
 
-CONFIG = str(Path(__file__).with_suffix(".yaml"))
-PLACES = (0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)
+AS_RUN = "as run"
 _CODE, _QUIET = {"recipe": "code"}, {"radius": 0, "ensemble_radius": 0}
 _SHORT = {"epochs": 3, "points": 2, "sampling": "random", "lr": 0.01}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "code": _CODE,
     "code, no noise": _CODE | _QUIET,
     "code, trained head": _CODE | {"head_start": "trained"},
     "code, short fit": _CODE | _SHORT,
@@ -43,11 +46,59 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def first(method: Settings, streams: Streams, seed: int, file: Path) -> None:
-    torch.manual_seed(seed)
-    strategy = build_strategy(method, choose_device("auto", 0), BaseLogger())
-    strategy.train(streams.train[0])
-    torch.save({name: tensor.cpu() for name, tensor in strategy.model.state_dict().items()}, file)
+class KeptPODNet(PODNet):
+    """In place of training, it takes the weights and the exemplars that a run went on with."""
+
+    def __init__(self, *, folder: Path, **kwargs: Any) -> None:
+        super().__init__(**kwargs | {"train_epochs": 1, "first_epochs": 1, "finetune_epochs": 0})
+        self.folder = folder
+
+    def training_epoch(self, **kwargs: Any) -> None:
+        self._kept = torch.load(self.folder / f"step-{self.clock.train_exp_counter}.pt")
+        self.model.load_state_dict(self.model.state_dict() | self._kept["final"])
+
+    def _herd(self) -> None:
+        self._take("exemplars")
+
+    def _end_experience(self, **kwargs: Any) -> None:
+        super()._end_experience(**kwargs)
+        self._take("final_exemplars")
+        del self._kept
+
+    def _take(self, key: str) -> None:
+        self._exemplars = [
+            (data, picks) for (data, _), picks in zip(self._exemplars, self._kept[key], strict=True)
+        ]
+
+
+def kept_steps(folder: Path) -> range:
+    return range(len(list(folder.glob("step-*.pt"))))
+
+
+@torch.no_grad()
+def hits(strategy: Any, x: Tensor, y: Tensor) -> Tensor:
+    with frozen(model := strategy.model):
+        return torch.cat([model(part.to(strategy.device)) for part in x.split(250)]).argmax(dim=1).cpu() == y
+
+
+def accuracies(strategy: Any, experiences: Sequence[Any]) -> dict[str, Any]:
+    each = [hits(strategy, *pairs.samples([experience])).double() for experience in experiences]
+    return {"seen": torch.cat(each).mean().item(), "experiences": [part.mean().item() for part in each]}
+
+
+def accuracy_rows(method: Settings, streams: Streams, folder: Path) -> Iterator[dict[str, Any]]:
+    kind = {"type": f"{__package__}.full_length.KeptPODNet", "folder": folder}
+    device, head = choose_device("auto", 0), [{"type": "GaussianHeadPlugin"}]
+    gaussian = build_strategy(method.but(strategy=method.strategy | kind, plugins=head), device, BaseLogger())
+    for step in kept_steps(folder):
+        file, seen, row = folder / f"step-{step}.pt", streams.test[: step + 1], dict[str, Any](step=step)
+        plain = kept_pair(method, streams, file).strategy
+        row["before_eopc"] = accuracies(plain, seen)
+        plain.model.load_state_dict(torch.load(file)["final"])
+        gaussian.train(streams.train[step])
+        for name, strategy in (("after_eopc", plain), ("gaussian_head", gaussian)):
+            row[name] = accuracies(strategy, seen)
+        yield row | {"bytes_with_gaussian_head": stored_bytes(gaussian, streams.train[0].dataset)}
 
 
 def kept_pair(method: Settings, streams: Streams, file: Path) -> pairs.Pair:
@@ -59,61 +110,80 @@ def kept_pair(method: Settings, streams: Streams, file: Path) -> pairs.Pair:
         strategy._exemplars.append((experience.dataset, picks))
     strategy.model.load_state_dict(kept["trained"])
     held_out = Streams(streams.train, streams.test, streams.test)
-    return pairs.Pair(strategy, kept["start"], held_out, len(kept["exemplars"]) - 1)
+    return pairs.Pair(strategy, kept.get("start", {}), held_out, len(kept["exemplars"]) - 1)
 
 
-@torch.no_grad()
 def by_halves(pair: pairs.Pair) -> dict[str, float]:
     """The old and the new classes are those of the second half."""
     x, y = pair.held_out
-    with frozen(model := pair.strategy.model):
-        scores = torch.cat([model(part.to(pair.strategy.device)) for part in x.split(1000)])
-    hits, members = scores.argmax(dim=1).cpu() == y, y[:, None] == y.unique()
+    right, members = hits(pair.strategy, x, y), y[:, None] == y.unique()
     second, old = members.cumsum(dim=0)[members] % 2 == 0, torch.isin(y, torch.tensor(pair.old_classes))
     groups = {"first_half": ~second, "second_half": second, "old": second & old, "new": second & ~old}
-    return {name: round(hits[group].float().mean().item(), 5) for name, group in groups.items()}
+    return {name: round(right[group].float().mean().item(), 5) for name, group in groups.items()}
 
 
-def outcome(pair: pairs.Pair, options: dict[str, Any]) -> dict[str, Any]:
+def outcome(pair: pairs.Pair, options: dict[str, Any], places: Sequence[float]) -> dict[str, Any]:
     """What EOPC leaves, and what other stops on its path would."""
-    row: dict[str, Any] = {"without": by_halves(pair), "along": {}}
+    row: dict[str, Any] = {"along": {}}
     plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
     with pair.after(plugin):
         row |= {"seconds": time.perf_counter() - started, "with": by_halves(pair)}
     ends = Ends(pair.strategy.model, pair.earlier)
-    for at in PLACES:
+    for at in places:
         ends.load(plugin.path.point(at), at)
         row["along"][at] = by_halves(pair)
     ends.load_end()
     return row | {"stop": pair.strategy.evaluator.last_metric_results[pairs.STOP]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["first", "settings"])
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--variants", nargs="+", default=list(VARIANTS), help="names, or arguments as JSON")
-    parser.add_argument("--output", type=Path, default=Path("settings.jsonl"))
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of the config")
-    arguments = parser.parse_args()
-    method = pairs.settings(CONFIG, "podnet", "training.first_weights=null", *arguments.set)
-    method.strategy.pop("keep")
-    streams = build_streams(method.benchmark, 0)
-    torch.set_num_threads(1)
-    if arguments.command == "first":
-        first(method, streams, arguments.seed, *arguments.files)
-        return
-    for file in arguments.files:
-        pair = kept_pair(method, streams, file)
+def settings_rows(
+    method: Settings, streams: Streams, arguments: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    for step in arguments.steps or kept_steps(arguments.folder)[1:]:
+        pair = kept_pair(method, streams, file := arguments.folder / f"step-{step}.pt")
+        row = {"step": step, "without": by_halves(pair)}
         for name in arguments.variants:
+            if name == AS_RUN:
+                kept = torch.load(file)
+                pair.strategy.model.load_state_dict(kept["final"])
+                yield row | {"variant": name, "with": by_halves(pair)}
+                pair.strategy.model.load_state_dict(kept["trained"])
+                continue
             torch.manual_seed(arguments.seed)
             options = VARIANTS[name] if name in VARIANTS else json.loads(name)
-            row = {"run": file.parent.name, "step": pair.index, "variant": name, "options": options}
-            origin = provenance(pair.strategy.device)
-            row |= outcome(pair, options) | {"commit": origin["commit"], "hardware": origin["hardware"]}
-            with arguments.output.open("a") as output:
-                print(json.dumps(row), file=output)
+            yield row | {"variant": name, "options": options} | outcome(pair, options, arguments.places)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=["accuracy", "settings"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", nargs="+", type=int)
+    parser.add_argument(
+        "--variants", nargs="+", default=[AS_RUN, *VARIANTS], help="names, or arguments as JSON"
+    )
+    parser.add_argument("--places", nargs="+", type=float, default=[], help="other stops to score")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of the config")
+    arguments = parser.parse_args()
+    if not kept_steps(arguments.folder):
+        parser.error(f"{arguments.folder} holds no kept step")
+    method = pairs.settings("cifar100_podnet_full", "podnet", *arguments.set)
+    streams = build_streams(method.benchmark, 0)
+    torch.set_num_threads(1)
+    origin = provenance(choose_device("auto", 0))
+    if arguments.command == "accuracy":
+        mode, rows = "w", accuracy_rows(method, streams, arguments.folder)
+    else:
+        mode, rows = "a", settings_rows(method, streams, arguments)
+    with arguments.output.open(mode) as output, whole_batch_loading():
+        for row in rows:
+            print(
+                json.dumps(row | {key: origin[key] for key in ("commit", "hardware")}),
+                file=output,
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

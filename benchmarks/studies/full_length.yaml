@@ -1,7 +1,8 @@
 description: PODNet on CIFAR-100 in 5 steps at full length, alone and with EOPC, from one first experience.
-cost: about 5 minutes a method on an H100; downloads CIFAR-100
+cost: about 7 core-hours a method, and not yet timed on a GPU; downloads CIFAR-100
 notes: |
-  This is the protocol of `cifar100_podnet_full`, unshortened, with the passes replayed as CUDA graphs. Wen et al. publish
+  This is the protocol of `cifar100_podnet_full`, unshortened, from stored first weights. On a GPU the passes are replayed as CUDA graphs.
+  Wen et al. publish
   an incremental accuracy of 65.47 for PODNet and 66.68 with EOPC, from one run each.
 
 benchmark: {type: HalfFirstCIFAR100, steps: 5, seed: 1993}
@@ -12,7 +13,7 @@ training:
   train_mb_size: 128
   eval_mb_size: 1000
   finetune_epochs: 20
-  first_weights: reports/cifar100_podnet_gpu/first-weights.pt
+  first_weights: reports/cifar100_podnet_code/first-weights.pt
 metrics: []
 threads: 1
 seeds: [0]
@@ -21,7 +22,7 @@ rank_by: average_incremental_accuracy
 
 methods:
   podnet:
-    strategy: {type: benchmarks.studies.graphed.GraphedPODNet, keep: runs/kept/podnet}
+    strategy: benchmarks.studies.graphed.GraphedPODNet
   podnet_code:
-    strategy: {type: benchmarks.studies.graphed.GraphedPODNet, keep: runs/kept/podnet_code}
+    strategy: benchmarks.studies.graphed.GraphedPODNet
     plugins: [{type: EOPCPlugin, recipe: code}]

@@ -1,4 +1,4 @@
-"""PODNet and AANet for long runs: from stored first weights, with each step's kept, on CUDA graphs.
+"""PODNet and AANet for long runs: from stored first weights, on CUDA graphs.
 
 Launching ResNet-32's small kernels takes longer than running them, so on a GPU each forward and backward pass
 is recorded once and replayed. The arithmetic is the strategy's own, but within an epoch only EOPC gets a
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
 from avalanche_subspace._isolation import replaced
-from avalanche_subspace.experiments.run.checkpoint import save_tensors
 from avalanche_subspace.host.batches import read_batch
 from avalanche_subspace.host.strategy import publish
 from avalanche_subspace.models.podnet import PODBlock
@@ -30,20 +29,12 @@ class GraphedPODNet(PODNet):
     """
     Args:
         first_weights: a state dict that takes the place of the first experience's training.
-        keep: a folder for each experience's exemplars, and its weights before and after training and plugins.
         fused: whether ``torch.compile`` fuses the kernels of a block before they are recorded.
     """
 
-    def __init__(
-        self,
-        *,
-        first_weights: Path | None = None,
-        keep: Path | None = None,
-        fused: bool = False,
-        **kwargs: Any,
-    ) -> None:
+    def __init__(self, *, first_weights: Path | None = None, fused: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.first_weights, self.keep, self.fused = first_weights, keep, fused
+        self.first_weights, self.fused = first_weights, fused
         if first_weights:
             self.first_epochs = 1
 
@@ -103,26 +94,6 @@ class GraphedPODNet(PODNet):
             return loss
 
         return replay
-
-    def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
-        super()._begin_experience(classes, **kwargs)
-        self._start = self._weights()
-
-    def _end_experience(self, **kwargs: Any) -> None:
-        file = f"step-{self.clock.train_exp_counter}.pt"
-        record = {"start": self._start, "trained": self._weights(), "exemplars": self._picks()}
-        super()._end_experience(**kwargs)
-        if self.keep:
-            Path(self.keep).mkdir(parents=True, exist_ok=True)
-            save_tensors(
-                Path(self.keep, file), record | {"final": self._weights(), "final_exemplars": self._picks()}
-            )
-
-    def _weights(self) -> dict[str, Tensor]:
-        return {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
-
-    def _picks(self) -> list[dict[int, list[int]]]:
-        return [{label: list(rows) for label, rows in picks.items()} for _, picks in self._exemplars]
 
 
 class GraphedAANet(GraphedPODNet, AANet):

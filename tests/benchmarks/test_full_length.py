@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from avalanche_subspace import EOPCPlugin
+from avalanche_subspace import EOPCPlugin, GaussianHeadPlugin
 from avalanche_subspace._flat import flatten
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.strategies import AANet, PODNet
 from benchmarks.studies import full_length
 from benchmarks.studies.graphed import GraphedAANet, GraphedPODNet
+from benchmarks.studies.keeping import keeping, picks
 from tests.helpers import seed_everything
 from tests.strategies.helpers import make, pictures
 
@@ -33,11 +34,14 @@ def test_first_weights_take_the_place_of_the_first_experience(tmp_path):
     torch.save(first.model.state_dict(), tmp_path / "first.pt")
     loaded = trained(GraphedPODNet, 1, first_weights=tmp_path / "first.pt")
     torch.testing.assert_close(loaded.model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
-    assert loaded._picks() == [picks for _, picks in first._exemplars]
+    assert picks(loaded) == picks(first)
 
 
 def test_eopc_on_a_kept_step_leaves_what_the_run_went_on_with(tmp_path, monkeypatch):
-    run = trained(GraphedPODNet, keep=tmp_path, plugins=[EOPCPlugin(progress=False, **EOPC)])
+    with keeping(tmp_path):
+        run = trained(PODNet, plugins=[EOPCPlugin(progress=False, **EOPC)])
+    unwatched = trained(PODNet, plugins=[EOPCPlugin(progress=False, **EOPC)])
+    torch.testing.assert_close(run.model.state_dict(), unwatched.model.state_dict(), atol=0, rtol=0)
     monkeypatch.setattr(full_length, "choose_device", lambda *_: torch.device("cpu"))
     monkeypatch.setattr(full_length, "build_strategy", lambda *_: make(PODNet))
     benchmark = pictures()
@@ -49,3 +53,12 @@ def test_eopc_on_a_kept_step_leaves_what_the_run_went_on_with(tmp_path, monkeypa
         assert torch.equal(flatten(pair.strategy.model.parameters()), flatten(run.model.parameters()))
         halves, whole = full_length.by_halves(pair), pair.accuracy()["all"]
     assert (halves["first_half"] + halves["second_half"]) / 2 == pytest.approx(whole, abs=1e-4)
+
+
+def test_the_gaussian_head_on_kept_weights_is_the_one_that_the_run_would_have_had(tmp_path):
+    with keeping(tmp_path):
+        trained(PODNet, 3, plugins=[EOPCPlugin(progress=False, **EOPC)])
+    live = trained(PODNet, 3, plugins=[EOPCPlugin(progress=False, **EOPC), GaussianHeadPlugin()])
+    kept = trained(full_length.KeptPODNet, 3, folder=tmp_path, plugins=[GaussianHeadPlugin()])
+    torch.testing.assert_close(kept.model.state_dict(), live.model.state_dict())
+    assert picks(kept) == picks(live)
