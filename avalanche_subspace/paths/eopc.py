@@ -76,10 +76,7 @@ def connect(
     before = memory.accuracies(plan.measured)
     rows = _new_rows(memory, ends, planned)
     try:
-        probes = memory.probes(max(plan.probes, 1))
-        probes = replace(
-            probes, old_exemplar_accuracy=before["old"], trained_per_exemplar=trained / memory.size
-        )
+        probes = replace(memory.probes(max(plan.probes, 1)), old_exemplar_accuracy=before["old"])
         selection = Selection(ends, rows, planned, probes, plan.places, progress)
         chosen = selection.choose_start()
         if chosen.family == "curvature":
@@ -109,6 +106,7 @@ def connect(
     values = {"switch_point": stop, "relative_weight_change": change / ends.end_norm}
     if settings.switch_point == "auto":
         values |= {"memorised": float(selection.memorised), "probes": plan.probes}
+        values["ridge"] = float(selection.crosses_ridge)
     if settings.head_start == "auto":
         values["head_starts_trained"] = float(chosen.head_start == "trained")
     if settings.epochs == "auto":

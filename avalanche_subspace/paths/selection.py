@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from avalanche_subspace._isolation import restored_randomness
@@ -23,11 +24,10 @@ EARLIEST = 0.6
 EARLY_ALLOWANCE = 0.015
 # A model that gets fewer of its old exemplars right has not memorised them, let alone their probes.
 MEMORISED_ACCURACY = 0.8
-# After long rehearsal the probes undervalue the trained head, from which the fit gains most. The
-# previous head must then add this much to the score of the strategy's own model.
-PREVIOUS_HEAD_MARGIN = 0.02
-# Long rehearsal: training on this many times the memory's size, and getting this share of it right.
-LONG_TRAINING, LONG_ACCURACY = 250, 0.98
+# A ridge: halfway along the line, the old classes have less than this share of their score at its end.
+RIDGE_SCORE = 0.75
+# Across one, the stops to prefer, the score that they may cost, and the shortest fit that is trusted.
+RIDGE_STOPS, RIDGE_ALLOWANCE, RIDGE_EPOCHS = (0.75, 0.85), 0.025, 5
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,6 @@ class Probes:
     is_old: Tensor
     by_nearest_mean: bool = False
     old_exemplar_accuracy: float = 1.0
-    trained_per_exemplar: float = 0.0
-
-    @property
-    def are_long_rehearsed(self) -> bool:
-        return self.trained_per_exemplar >= LONG_TRAINING and self.old_exemplar_accuracy >= LONG_ACCURACY
 
     def shares(self, scores: Tensor) -> tuple[float, float]:
         """What the old and the new classes add to the mean score."""
@@ -66,10 +61,12 @@ class Selection:
         self._on_line: dict[float, Tensor] = {}
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
+        self._halfway: dict[tuple[HeadStart, float], Tensor] = {}
         self.memorised = False
+        self.crosses_ridge = self._finds_ridge()
         # The new classes' means take old probes from the start, which has not learned to keep them apart.
         may_be_memorised = not probes.by_nearest_mean and probes.old_exemplar_accuracy >= MEMORISED_ACCURACY
-        if settings.switch_point == "auto" and may_be_memorised:
+        if settings.switch_point == "auto" and may_be_memorised and not self.crosses_ridge:
             self._start_head("trained")
             ends.load_start()
             self._old_at_start, _ = probes.shares(probes.scores())
@@ -82,8 +79,32 @@ class Selection:
         self._ends.load_end()
         return self._probes.scores()
 
+    def _finds_ridge(self) -> bool:
+        """Whether the straight line is too poor to say anything about the fitted path."""
+        settings, probes = self._settings, self._probes
+        if settings.switch_point != "auto" or not settings.is_fitted or settings.epoch_count < RIDGE_EPOCHS:
+            return False
+        self._start_head("trained")
+        self._ends.load(fitting.straight_line(self._ends).point(0.5), 0.5)
+        self._halfway["trained", 0.5] = halfway = probes.scores()
+        return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
+
     def choose_start(self) -> PathSettings:
-        """The settings of the fit, judged on the straight line. The path's start gets that head."""
+        """The settings of the fit. The path's start gets that head."""
+        return self._start_for_ridge() if self.crosses_ridge else self._start_judged_on_line()
+
+    def _start_for_ridge(self) -> PathSettings:
+        """Wen et al.'s stop and random head. Their variance would swamp a linear head's trained rows."""
+        trained = [self._ends.end[name][mask] for name, mask in self._rows.items()]
+        matrices = [rows.flatten() for rows in trained if rows.ndim > 1]
+        if self._settings.head_start == "auto" and matrices:
+            size = torch.cat(matrices).square().mean().sqrt().item()
+            self._settings = replace(self._settings, head_start="normal", head_scale=size)
+        head = "trained" if self._settings.head_start == "auto" else self._settings.head_start
+        self._start_head(head)
+        return replace(self._settings, head_start=head, switch_point=RIDGE_STOPS[0])
+
+    def _start_judged_on_line(self) -> PathSettings:
         settings, ends = self._settings, self._ends
         heads = HEAD_STARTS[: 2 if self._rows and not self.memorised else 1]
         heads = heads if settings.head_start == "auto" else (settings.head_start,)
@@ -98,12 +119,9 @@ class Selection:
             starts[head], line = ends.start, fitting.straight_line(ends)
             for at in self._shown(candidates):
                 ends.load(line.point(at), at)
-                scores[head, at] = self._probes.scores()
-        merits = {option: each.mean().item() for option, each in scores.items()}
-        if len(heads) > 1 and self._probes.are_long_rehearsed:
-            least = self._at_end.mean().item() + PREVIOUS_HEAD_MARGIN
-            merits = {key: merit for key, merit in merits.items() if key[0] == "trained" or merit >= least}
-        head, best = max(merits, key=merits.__getitem__)
+                is_known = (head, at) in self._halfway
+                scores[head, at] = self._halfway[head, at] if is_known else self._probes.scores()
+        head, best = max(scores, key=lambda option: scores[option].mean().item())
         ends.start = starts[head]
         if settings.stays_on_line(settings.epoch_count):
             self._on_line = {at: scores[head, at] for at in candidates}
@@ -123,7 +141,11 @@ class Selection:
             load(at)
             return self._probes.scores()
 
-        best = self._earliest_affordable(scores) if self.memorised else self._best_scoring(scores)
+        if self.crosses_ridge:
+            least = self._at_end.mean() - RIDGE_ALLOWANCE
+            best = next((at for at in self._shown(RIDGE_STOPS) if scores(at).mean() >= least), None)
+        else:
+            best = self._earliest_affordable(scores) if self.memorised else self._best_scoring(scores)
         if best is None:
             self._ends.load_end()
             return 1.0

@@ -49,8 +49,12 @@ class EOPCPlugin(Adapter):
 
     With ``"auto"``, the head's start and the stop are chosen on probes, which are exemplars blended with up
     to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error. Long
-    rehearsal teaches the probes too. The previous head must then gain two points on them. If the old classes'
-    probes have even risen, they only guard the earliest stop from 0.6 on.
+    rehearsal teaches the probes too. If the old classes' probes have risen, they only guard the earliest stop
+    from 0.6 on.
+
+    A long training can also leave a ridge between v and w: halfway along the line, the old classes have lost
+    over a quarter of w's score. A fit of five epochs or more then starts from a random head, as large as the
+    trained one, and stops at 0.75. If that costs the probes over 2.5 points, it tries 0.85, and then keeps w.
 
     The ``budget`` goes to the probes first, and what is left goes to the fit. So the path is the straight
     line after a short training. If the budget cannot pay for 32 probes, the plugin warns and changes nothing.
@@ -60,8 +64,8 @@ class EOPCPlugin(Adapter):
     exemplars, means and teacher follow the weights that EOPC leaves, and DER's stored logits do not.
 
     It logs ``EOPC/loss`` for each epoch of the fit. For each experience it logs ``switch_point`` (1 if it
-    kept w), ``head_starts_trained``, ``memorised``, ``probes``, ``epochs``, ``relative_weight_change`` and
-    ``memory_accuracy_…``. On a short budget, that accuracy is measured on a part of the memory.
+    kept w), ``head_starts_trained``, ``memorised``, ``ridge``, ``probes``, ``epochs``,
+    ``relative_weight_change`` and ``memory_accuracy_…``, which a short budget measures on part of the memory.
 
     Args:
         recipe: where the other settings come from: our ``"default"``, the ``"paper"``, or its authors'

@@ -34,15 +34,13 @@ from avalanche_subspace.strategies import PODNet
 from benchmarks import pairs
 
 AS_RUN = "as run"
-_CODE, _QUIET = {"recipe": "code"}, {"radius": 0, "ensemble_radius": 0}
-_SHORT = {"epochs": 3, "points": 2, "sampling": "random", "lr": 0.01}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "code, no noise": _CODE | _QUIET,
-    "code, trained head": _CODE | {"head_start": "trained"},
-    "code, short fit": _CODE | _SHORT,
-    "line, trained head": {"family": "line", "head_start": "trained", "switch_point": 0.6},
-    "line, random head": {"family": "line", "head_start": "kaiming", "switch_point": 0.75},
+    "with noise": {"radius": 6.0, "ensemble_radius": 6.0},
+    "trained head": {"head_start": "trained"},
+    "short fit": {"epochs": 3, "head_start": "kaiming", "switch_point": 0.75},
+    "short fit, chosen on the line": {"epochs": 3},
+    "line": {"family": "line"},
 }
 
 

@@ -34,8 +34,10 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
 
     ends = Ends(model, {"at": torch.zeros(1)})
     probes = Probes(scores, torch.tensor([True, False]).repeat_interleave(10_000))
-    assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, True)).memorised
-    assert not Selection(ends, {}, PathSettings(), Probes(scores, probes.is_old, False, 0.6)).memorised
+    assert not Selection(ends, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, True)).memorised
+    assert not Selection(
+        ends, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, False, 0.6)
+    ).memorised
     selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
     assert selection.choose_start().switch_point == 0.6 or not memorised
@@ -43,20 +45,51 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     assert model.at.item() == pytest.approx(stop)
 
 
-@pytest.mark.parametrize(
-    ("trained_per_exemplar", "lead", "head"),
-    [(800, 0.01, "trained"), (800, 0.05, "previous"), (100, 0.01, "previous")],
-)
-def test_after_long_rehearsal_the_previous_head_needs_a_clear_lead(trained_per_exemplar, lead, head):
-    model = nn.ParameterDict({"body": torch.ones(1), "row": torch.ones(1)})
+def on_a_ridge(depth, cost, **settings):
+    """Halfway, the old classes have 1 − depth of their final score. The new ones lose cost × (1 − λ)."""
+    torch.manual_seed(0)
+    model = nn.ParameterDict({"at": torch.ones(1), "head": torch.full((4, 500), 0.03)})
 
     def scores():
-        old = 0.9 - 0.05 * model.body.item()  # It falls, as in the first step of PODNet at full length.
-        new = 0.5 + 0.1 * model.body.item() + (2 * lead if 0.85 < model.row.item() < 1 else 0)
-        return torch.tensor([old, new])
+        at = model.at.item()
+        return torch.tensor([1 - depth * max(1 - 5 * abs(at - 0.5), 0), 1 - 2 * cost * (1 - at)])
 
-    ends = Ends(model, {"body": torch.zeros(1), "row": torch.zeros(1)})
-    probes = Probes(scores, torch.tensor([True, False]), False, 0.999, trained_per_exemplar)
-    selection = Selection(ends, {"row": torch.tensor([True])}, PathSettings(epochs=3), probes)
-    assert not selection.memorised
-    assert selection.choose_start().head_start == head
+    ends = Ends(model, {"at": torch.zeros(1), "head": torch.zeros(4, 500)})
+    rows, probes = (
+        {"head": torch.tensor([False, False, True, True])},
+        Probes(scores, torch.tensor([True, False])),
+    )
+    return Selection(ends, rows, PathSettings(**{"epochs": 20} | settings), probes), ends, model
+
+
+@pytest.mark.parametrize(("cost", "stop"), [(0.08, 0.75), (0.12, 0.85), (0.2, 1)])
+def test_across_a_ridge_the_probes_only_guard_the_stop(cost, stop):
+    selection, ends, model = on_a_ridge(0.5, cost)
+    assert selection.crosses_ridge
+    assert selection.choose_start().switch_point == 0.75
+    assert selection.choose_stop(straight_line(ends)) == stop
+    assert model.at.item() == pytest.approx(stop)
+
+
+def test_across_a_ridge_the_new_rows_start_at_random_and_as_large_as_the_trained_ones():
+    selection, ends, _ = on_a_ridge(0.5, 0)
+    selection.choose_start()
+    old, new = ends.start["head"].chunk(2)
+    assert not old.any()
+    assert (new.mean().item(), new.std().item()) == pytest.approx((0, 0.03), abs=0.003)
+
+
+def test_a_head_that_is_given_stays_across_a_ridge():
+    selection, ends, _ = on_a_ridge(0.5, 0, head_start="previous")
+    assert selection.crosses_ridge and selection.choose_start().head_start == "previous"
+    assert not ends.start["head"].any()
+
+
+@pytest.mark.parametrize(
+    ("depth", "settings"),
+    [(0.2, {}), (0.5, {"epochs": 3}), (0.5, {"family": "line"}), (0.5, {"switch_point": 0.6})],
+)
+def test_the_rule_for_ridges_needs_a_deep_one_a_long_fit_and_a_free_stop(depth, settings):
+    selection, _, _ = on_a_ridge(depth, 0, **settings)
+    assert not selection.crosses_ridge
+    assert selection.choose_start().head_start in ("trained", "previous")
