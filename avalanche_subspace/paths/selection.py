@@ -28,6 +28,8 @@ MEMORISED_ACCURACY = 0.8
 RIDGE_SCORE = 0.75
 # Across one, the stops to prefer, the score that they may cost, and the shortest fit that is trusted.
 RIDGE_STOPS, RIDGE_ALLOWANCE, RIDGE_EPOCHS = (0.75, 0.85), 0.025, 5
+# The random head against the trained one. A larger one favours the old classes more.
+RIDGE_HEAD_SIZE = 1.5
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Selection:
         trained = [self._ends.end[name][mask] for name, mask in self._rows.items()]
         matrices = [rows.flatten() for rows in trained if rows.ndim > 1]
         if self._settings.head_start == "auto" and matrices:
-            size = torch.cat(matrices).square().mean().sqrt().item()
+            size = RIDGE_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
             self._settings = replace(self._settings, head_start="normal", head_scale=size)
         head = "trained" if self._settings.head_start == "auto" else self._settings.head_start
         self._start_head(head)

@@ -53,8 +53,8 @@ class EOPCPlugin(Adapter):
     from 0.6 on.
 
     A long training can also leave a ridge between v and w: halfway along the line, the old classes have lost
-    over a quarter of w's score. A fit of five epochs or more then starts from a random head, as large as the
-    trained one, and stops at 0.75. If that costs the probes over 2.5 points, it tries 0.85, and then keeps w.
+    over a quarter of w's score. A fit of five epochs or more then starts from a random head, 1.5 times the
+    trained one's size, and stops at 0.75. If that costs the probes over 2.5 points, it tries 0.85, then w.
 
     The ``budget`` goes to the probes first, and what is left goes to the fit. So the path is the straight
     line after a short training. If the budget cannot pay for 32 probes, the plugin warns and changes nothing.

@@ -71,12 +71,12 @@ def test_across_a_ridge_the_probes_only_guard_the_stop(cost, stop):
     assert model.at.item() == pytest.approx(stop)
 
 
-def test_across_a_ridge_the_new_rows_start_at_random_and_as_large_as_the_trained_ones():
+def test_across_a_ridge_the_new_rows_start_at_random_and_in_scale_with_the_trained_ones():
     selection, ends, _ = on_a_ridge(0.5, 0)
     selection.choose_start()
     old, new = ends.start["head"].chunk(2)
     assert not old.any()
-    assert (new.mean().item(), new.std().item()) == pytest.approx((0, 0.03), abs=0.003)
+    assert (new.mean().item(), new.std().item()) == pytest.approx((0, 1.5 * 0.03), abs=0.003)
 
 
 def test_a_head_that_is_given_stays_across_a_ridge():
