@@ -13,6 +13,7 @@ training:
   train_mb_size: 128
   eval_mb_size: 1000
   finetune_epochs: 20
+  fused: true
   first_weights: reports/cifar100_podnet_code/first-weights.pt
 metrics: []
 threads: 1
@@ -26,3 +27,6 @@ methods:
   podnet_code:
     strategy: benchmarks.studies.graphed.GraphedPODNet
     plugins: [{type: EOPCPlugin, recipe: code}]
+  podnet_default:
+    strategy: benchmarks.studies.graphed.GraphedPODNet
+    plugins: [EOPCPlugin]
