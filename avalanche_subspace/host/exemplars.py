@@ -114,7 +114,8 @@ class Exemplars:
         fits = isinstance(x, Tensor) and count * x[0].nbytes <= _CACHED_BYTES
         read = cache(self._probe_batch) if fits else self._probe_batch
         scores = partial(self._probe_scores, groups, read)
-        return Probes(scores, self._is_old[torch.cat(groups)], self.by_nearest_mean)
+        rows = torch.cat(groups)
+        return Probes(scores, self._is_old[rows], self.by_nearest_mean, weight=self._balance[rows])
 
     def _probe_batch(self, indices: Tensor, number: int) -> tuple[list[Any], Tensor]:
         with private_randomness(self._seed + number):

@@ -19,31 +19,42 @@ from avalanche_subspace.paths.settings import HeadStart, PathSettings
 Option = TypeVar("Option")
 
 HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
-# Where memorised probes cannot say, the stop to prefer, and the score that a stop may cost.
-EARLIEST = 0.6
-EARLY_ALLOWANCE = 0.015
 # A model that gets fewer of its old exemplars right has not memorised them, let alone their probes.
 MEMORISED_ACCURACY = 0.8
 # A ridge: halfway along the line, the old classes have less than this share of their score at its end.
 RIDGE_SCORE = 0.75
-# Across one, the stops to prefer, the score that they may cost, and the shortest fit that is trusted.
-RIDGE_STOPS, RIDGE_ALLOWANCE, RIDGE_EPOCHS = (0.75, 0.85), 0.025, 5
+# The shortest fit that is trusted to cross one.
+RIDGE_EPOCHS = 5
+# Where the probes can only guard: the stops to prefer, and the score that one may cost.
+GUARDED_STOPS, ALLOWANCE = (0.75, 0.85, 0.9), 0.03
 # The random head against the trained one. A larger one favours the old classes more.
-RIDGE_HEAD_SIZE = 1.5
+RANDOM_HEAD_SIZE = 1.25
 
 
 @dataclass(frozen=True)
 class Probes:
-    """``scores`` gives the live model's score on each of the same samples, at every call."""
+    """``scores`` gives the live model's score on each of the same samples, at every call.
+
+    A sample that it gets right scores its ``weight``, and any other 0.
+    """
 
     scores: Callable[[], Tensor]
     is_old: Tensor
     by_nearest_mean: bool = False
     old_exemplar_accuracy: float = 1.0
+    weight: Tensor | float = 1.0
 
     def shares(self, scores: Tensor) -> tuple[float, float]:
         """What the old and the new classes add to the mean score."""
         return (scores * self.is_old).mean().item(), (scores * ~self.is_old).mean().item()
+
+    def favour_new(self, scores: Tensor) -> bool:
+        """Whether the new classes have the higher accuracy."""
+        (old, new), (all_old, all_new) = (
+            self.shares(scores),
+            self.shares(torch.ones_like(scores) * self.weight),
+        )
+        return new * all_old > old * all_new
 
 
 class Selection:
@@ -59,22 +70,13 @@ class Selection:
         progress: bool = False,
     ) -> None:
         self._places, self._progress = places, progress
-        self._early = sorted(at for at in places if at >= EARLIEST)
+        self._stops = [at for at in GUARDED_STOPS if at >= min(places, default=1)]
         self._on_line: dict[float, Tensor] = {}
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
         self._halfway: dict[tuple[HeadStart, float], Tensor] = {}
-        self.memorised = False
         self.crosses_ridge = self._finds_ridge()
-        # The new classes' means take old probes from the start, which has not learned to keep them apart.
-        may_be_memorised = not probes.by_nearest_mean and probes.old_exemplar_accuracy >= MEMORISED_ACCURACY
-        if settings.switch_point == "auto" and may_be_memorised and not self.crosses_ridge:
-            self._start_head("trained")
-            ends.load_start()
-            self._old_at_start, _ = probes.shares(probes.scores())
-            old_at_end, self._new_at_end = probes.shares(self._at_end)
-            # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
-            self.memorised = old_at_end > self._old_at_start
+        self.memorised = not self.crosses_ridge and self._finds_memorising()
 
     @cached_property
     def _at_end(self) -> Tensor:
@@ -91,27 +93,42 @@ class Selection:
         self._halfway["trained", 0.5] = halfway = probes.scores()
         return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
 
+    @cached_property
+    def _old_at_start(self) -> float:
+        self._start_head("trained")
+        self._ends.load_start()
+        return self._probes.shares(self._probes.scores())[0]
+
+    def _finds_memorising(self) -> bool:
+        """Whether the probes hide what the old classes would gain from a model that favours the new ones."""
+        probes, is_free = self._probes, self._settings.switch_point == "auto"
+        # The new classes' means take old probes from the start, which has not learned to keep them apart.
+        if not is_free or probes.by_nearest_mean or probes.old_exemplar_accuracy < MEMORISED_ACCURACY:
+            return False
+        # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
+        has_risen = self._old_at_start < probes.shares(self._at_end)[0]
+        return has_risen and probes.favour_new(self._at_end)
+
     def choose_start(self) -> PathSettings:
         """The settings of the fit. The path's start gets that head."""
-        return self._start_for_ridge() if self.crosses_ridge else self._start_judged_on_line()
+        return self._random_start() if self.crosses_ridge or self.memorised else self._start_judged_on_line()
 
-    def _start_for_ridge(self) -> PathSettings:
+    def _random_start(self) -> PathSettings:
         """Wen et al.'s stop and random head. Their variance would swamp a linear head's trained rows."""
         trained = [self._ends.end[name][mask] for name, mask in self._rows.items()]
         matrices = [rows.flatten() for rows in trained if rows.ndim > 1]
         if self._settings.head_start == "auto" and matrices:
-            size = RIDGE_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
+            size = RANDOM_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
             self._settings = replace(self._settings, head_start="normal", head_scale=size)
         head = "trained" if self._settings.head_start == "auto" else self._settings.head_start
         self._start_head(head)
-        return replace(self._settings, head_start=head, switch_point=RIDGE_STOPS[0])
+        return replace(self._settings, head_start=head, switch_point=self._stops[0])
 
     def _start_judged_on_line(self) -> PathSettings:
         settings, ends = self._settings, self._ends
-        heads = HEAD_STARTS[: 2 if self._rows and not self.memorised else 1]
+        heads = HEAD_STARTS[: 2 if self._rows else 1]
         heads = heads if settings.head_start == "auto" else (settings.head_start,)
-        places = self._early[:1] if self.memorised else self._places
-        candidates = places if settings.switch_point == "auto" else (settings.switch_point,)
+        candidates = self._places if settings.switch_point == "auto" else (settings.switch_point,)
         if len(heads) * len(candidates) == 1:
             self._start_head(heads[0])
             return replace(settings, head_start=heads[0], switch_point=candidates[0])
@@ -143,27 +160,21 @@ class Selection:
             load(at)
             return self._probes.scores()
 
-        if self.crosses_ridge:
-            least = self._at_end.mean() - RIDGE_ALLOWANCE
-            best = next((at for at in self._shown(RIDGE_STOPS) if scores(at).mean() >= least), None)
+        if self.crosses_ridge or self.memorised:
+            best = next((at for at in self._shown(self._stops) if self._cost(scores(at)) <= ALLOWANCE), None)
         else:
-            best = self._earliest_affordable(scores) if self.memorised else self._best_scoring(scores)
+            gains = [scores(at) - self._at_end for at in self._shown(self._places)]
+            best = clear_winner(self._places, gains)
         if best is None:
             self._ends.load_end()
             return 1.0
         load(best)
         return best
 
-    def _best_scoring(self, scores: Callable[[float], Tensor]) -> float | None:
-        return clear_winner(self._places, [scores(at) - self._at_end for at in self._shown(self._places)])
-
-    def _earliest_affordable(self, scores: Callable[[float], Tensor]) -> float | None:
-        """The old classes get no credit for more than they scored at the start."""
-        for at in self._shown(self._early):
-            old, new = self._probes.shares(scores(at))
-            if max(self._old_at_start - old, 0) + self._new_at_end - new <= EARLY_ALLOWANCE:
-                return at
-        return None
+    def _cost(self, scores: Tensor) -> float:
+        """Memorised old classes get no credit for more than they scored at the start."""
+        (old, new), (old_at_end, new_at_end) = map(self._probes.shares, (scores, self._at_end))
+        return new_at_end - new + (max(self._old_at_start - old, 0) if self.memorised else old_at_end - old)
 
     def _shown(self, places: Iterable[Option]) -> Iterable[Option]:
         return with_progress(places, "EOPC probes", self._progress)

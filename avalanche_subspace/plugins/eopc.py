@@ -48,13 +48,13 @@ class EOPCPlugin(Adapter):
     average of some points around λ*. Dropout is off, and BatchNorm's statistics follow the straight line.
 
     With ``"auto"``, the head's start and the stop are chosen on probes, which are exemplars blended with up
-    to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error. Long
-    rehearsal teaches the probes too. If the old classes' probes have risen, they only guard the earliest stop
-    from 0.6 on.
+    to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error.
 
-    A long training can also leave a ridge between v and w: halfway along the line, the old classes have lost
-    over a quarter of w's score. A fit of five epochs or more then starts from a random head, 1.5 times the
-    trained one's size, and stops at 0.75. If that costs the probes over 2.5 points, it tries 0.85, then w.
+    After a long training the probes may be unable to choose. They are *memorised* if the old classes' probes
+    have risen since v, and still score below the new classes'. Or a *ridge* lies between v and w: halfway
+    along the line, the old classes have lost over a quarter of w's score. A ridge counts only for a fit of
+    five epochs or more. In both cases the new rows start at random, at 1.25 times their trained size, and the
+    stop is 0.75. If that costs the probes over 3 points, it tries 0.85 and 0.9, and then keeps w.
 
     The ``budget`` goes to the probes first, and what is left goes to the fit. So the path is the straight
     line after a short training. If the budget cannot pay for 32 probes, the plugin warns and changes nothing.

@@ -34,13 +34,14 @@ from avalanche_subspace.strategies import PODNet
 from benchmarks import pairs
 
 AS_RUN = "as run"
+SHORT_FIT = {"epochs": 3, "head_start": "kaiming", "switch_point": 0.75}
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "with noise": {"radius": 6.0, "ensemble_radius": 6.0},
-    "trained head": {"head_start": "trained"},
-    "short fit": {"epochs": 3, "head_start": "kaiming", "switch_point": 0.75},
-    "short fit, chosen on the line": {"epochs": 3},
     "line": {"family": "line"},
+    "short fit": SHORT_FIT,
+    "with noise": SHORT_FIT | {"radius": 6.0, "ensemble_radius": 6.0},
+    "trained head": SHORT_FIT | {"head_start": "trained"},
+    "no fit": SHORT_FIT | {"epochs": 0},
 }
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch import nn
 
+from avalanche_subspace.paths.budget import PLACES
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.fitting import straight_line
 from avalanche_subspace.paths.selection import Probes, Selection, clear_winner
@@ -14,15 +15,20 @@ def test_a_gain_within_its_standard_error_does_not_win():
     assert clear_winner("ab", [noisy, steady]) == "b"
 
 
+def rising(at):
+    return 0.4 + 0.1 * at
+
+
 @pytest.mark.parametrize(
     ("old", "new", "memorised", "stop"),
     [
         pytest.param(lambda at: 1 - at**2, lambda at: 0.8 * at, False, 0.4, id="the best balance"),
         pytest.param(lambda at: 1 - 0.1 * at, lambda at: at, False, 1, id="nothing to add"),
-        pytest.param(lambda at: at, lambda at: 0.01 * at, True, 0.6, id="a rise is not believed"),
-        pytest.param(lambda at: at, lambda at: 0.12 * at, True, 0.8, id="new classes need longer"),
-        pytest.param(lambda at: at, lambda at: at, True, 1, id="new classes need all of it"),
-        pytest.param(lambda at: (at - 0.42) ** 2, lambda at: 0.0, True, 0.9, id="a ridge is passed"),
+        pytest.param(rising, lambda at: 0.9 + 0.1 * at, True, 0.75, id="a rise is not believed"),
+        pytest.param(rising, lambda at: 0.7 + 0.3 * at, True, 0.85, id="new classes need longer"),
+        pytest.param(rising, lambda at: at, True, 1, id="new classes need all of it"),
+        pytest.param(lambda at: 2 * (at - 0.42) ** 2, lambda at: 0.9, True, 0.85, id="old ones need longer"),
+        pytest.param(rising, lambda at: 0.4 + 0.01 * at, False, 1, id="no bias to the new classes to undo"),
     ],
 )
 @pytest.mark.parametrize("epochs", [0, 3])
@@ -40,9 +46,27 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     ).memorised
     selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
-    assert selection.choose_start().switch_point == 0.6 or not memorised
+    assert selection.choose_start().switch_point == 0.75 or not memorised
     assert selection.choose_stop(straight_line(ends)) == stop
     assert model.at.item() == pytest.approx(stop)
+
+
+def test_classes_with_few_exemplars_do_not_look_more_accurate_for_their_weight():
+    is_old, weight = torch.arange(20) < 10, torch.tensor([1.8, 0.2]).repeat_interleave(10)
+    probes = Probes(torch.zeros, is_old, weight=weight)
+    assert probes.favour_new(weight * (torch.arange(20) >= 2))
+    assert not probes.favour_new(weight * (torch.arange(20) < 18))
+
+
+@pytest.mark.parametrize(("places", "stop"), [(PLACES, 0.75), ((0.85,), 0.85)])
+def test_memorised_probes_get_a_random_head_and_a_later_stop_if_they_are_few(places, stop):
+    model = nn.ParameterDict({"at": torch.ones(1), "head": torch.full((2, 1000), 0.04)})
+    ends = Ends(model, {"at": torch.zeros(1), "head": torch.zeros(2, 1000)})
+    probes = Probes(lambda: torch.tensor([rising(model.at.item()), 0.9]), torch.tensor([True, False]))
+    selection = Selection(ends, {"head": torch.tensor([False, True])}, PathSettings(epochs=0), probes, places)
+    assert selection.choose_start().switch_point == stop
+    assert ends.start["head"].std(dim=1).tolist() == pytest.approx([0, 1.25 * 0.04], abs=0.003)
+    assert selection.choose_stop(straight_line(ends)) == stop
 
 
 def on_a_ridge(depth, cost, **settings):
@@ -62,7 +86,7 @@ def on_a_ridge(depth, cost, **settings):
     return Selection(ends, rows, PathSettings(**{"epochs": 20} | settings), probes), ends, model
 
 
-@pytest.mark.parametrize(("cost", "stop"), [(0.08, 0.75), (0.12, 0.85), (0.2, 1)])
+@pytest.mark.parametrize(("cost", "stop"), [(0.1, 0.75), (0.16, 0.85), (0.25, 0.9), (0.4, 1)])
 def test_across_a_ridge_the_probes_only_guard_the_stop(cost, stop):
     selection, ends, model = on_a_ridge(0.5, cost)
     assert selection.crosses_ridge
@@ -76,7 +100,7 @@ def test_across_a_ridge_the_new_rows_start_at_random_and_in_scale_with_the_train
     selection.choose_start()
     old, new = ends.start["head"].chunk(2)
     assert not old.any()
-    assert (new.mean().item(), new.std().item()) == pytest.approx((0, 1.5 * 0.03), abs=0.003)
+    assert (new.mean().item(), new.std().item()) == pytest.approx((0, 1.25 * 0.03), abs=0.003)
 
 
 def test_a_head_that_is_given_stays_across_a_ridge():
