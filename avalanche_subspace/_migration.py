@@ -39,7 +39,7 @@ _LATER_SETTINGS = {
 }
 # The defaults that have changed, as a run had them that recorded no value or this one.
 _EARLIER_DEFAULTS: dict[str, Stored] = {
-    "EOPCPlugin": {"epochs": 3, "budget": math.inf},
+    "EOPCPlugin": {"epochs": 3, "budget": math.inf, "lr": 0.01},
     "HessianSpectrumPlugin": {"max_bases": None},
     "SubspaceProtectionPlugin": {"strength": 5.0},
 }

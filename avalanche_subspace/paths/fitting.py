@@ -12,7 +12,7 @@ from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.fourier import FourierPath
-from avalanche_subspace.paths.settings import PathSettings
+from avalanche_subspace.paths.settings import FAST_LR, LONGEST_STEP, PathSettings
 
 GRID_RANGE = (0.1, 0.95)
 
@@ -54,8 +54,8 @@ def fit(
     """Train the path, and yield each epoch's mean loss. The model is left somewhere along it."""
     for index in range(total_epochs(path, settings)):
         in_stage = index % settings.epoch_count
-        lr = settings.lr * 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
-        loss = torch.stack([_step(path, ends, batch, lr, settings) for batch in epoch()]).mean().item()
+        decay = 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
+        loss = torch.stack([_step(path, ends, batch, decay, settings) for batch in epoch()]).mean().item()
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
         if in_stage == settings.epoch_count - 1:
@@ -63,7 +63,7 @@ def fit(
         yield loss
 
 
-def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathSettings) -> Tensor:
+def _step(path: Path, ends: Ends, batch: MemoryBatch, decay: float, settings: PathSettings) -> Tensor:
     sampled = settings.sampling == "random"
     places = positions(*((0.0, 1.0) if sampled else GRID_RANGE), settings.points, sampled=sampled)
     # One pass for each teacher that this step needs.
@@ -90,7 +90,9 @@ def _step(path: Path, ends: Ends, batch: MemoryBatch, lr: float, settings: PathS
             at, by_weights.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
         )
         losses.append(loss.detach())
-    path.step(gradient / len(places), lr, settings.weight_decay)
+    gradient /= len(places)
+    lr = min(FAST_LR, (LONGEST_STEP / gradient.norm()).item()) if settings.lr == "auto" else settings.lr
+    path.step(gradient, lr * decay, settings.weight_decay)
     return torch.stack(losses).mean()
 
 

@@ -14,7 +14,7 @@ from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
 from avalanche_subspace.paths.budget import PLACES
 from avalanche_subspace.paths.ends import Ends
-from avalanche_subspace.paths.settings import HeadStart, PathSettings
+from avalanche_subspace.paths.settings import SLOW_LR, HeadStart, PathSettings
 
 Option = TypeVar("Option")
 
@@ -111,7 +111,11 @@ class Selection:
 
     def choose_start(self) -> PathSettings:
         """The settings of the fit. The path's start gets that head."""
-        return self._random_start() if self.crosses_ridge or self.memorised else self._start_judged_on_line()
+        if self.crosses_ridge or self.memorised:
+            return self._random_start()
+        # What was chosen on the line holds only near it.
+        chosen = self._start_judged_on_line()
+        return replace(chosen, lr=SLOW_LR) if chosen.lr == "auto" else chosen
 
     def _random_start(self) -> PathSettings:
         """Wen et al.'s stop and random head. Their variance would swamp a linear head's trained rows."""

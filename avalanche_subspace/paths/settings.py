@@ -15,6 +15,9 @@ LateLoss = Literal["all", "new", "old+new"]
 Sampling = Literal["grid", "random"]
 Noise = Literal["surface", "inside"]
 
+# The two rates of lr="auto". Without a bound on its steps, the authors' rate diverges on a linear head.
+SLOW_LR, FAST_LR, LONGEST_STEP = 0.01, 0.1, 0.05
+
 
 @dataclass(frozen=True)
 class PathSettings:
@@ -39,7 +42,8 @@ class PathSettings:
             what the budget leaves, up to 20. The other families that are fitted take 3 by default.
         budget: the most that the ``"auto"`` choices may cost together, as a share of the experience's
             training (no limit). It does not cover epochs that you give, or figures.
-        lr: the step size (0.1).
+        lr: the step size (0.1). ``"auto"`` is 0.01, which the other families take by default. Where the
+            probes only guard the stop it is 0.1, but no step is longer than 0.05.
         lr_milestones: the epochs at which it is divided by ten (none; 10 and 15).
         weight_decay: that of the coefficients (0; 5e-4).
         gradient_clamp: the bound on each weight's gradient (5; none).
@@ -65,7 +69,7 @@ class PathSettings:
     frequencies: int = 4
     epochs: int | Literal["auto"] = "auto"
     budget: float = 1 / 3
-    lr: float = 0.01
+    lr: float | Literal["auto"] = "auto"
     lr_milestones: Sequence[int] = ()
     weight_decay: float = 0.0
     gradient_clamp: float = 5.0
@@ -91,9 +95,11 @@ class PathSettings:
             check_range(0, 1, switch_point=self.switch_point)
         if self.family in ("chain", "simplex") and self.switch_point in (0, 1):
             raise ValueError(f"switch_point is the corner of a {self.family}, and cannot be at an end")
-        check_range(0, **named("head_scale", "lr", "weight_decay", "gradient_clamp", "feature_weight"))
+        check_range(0, **named("head_scale", "weight_decay", "gradient_clamp", "feature_weight"))
         check_range(0, **named("area_weight", "radius", "ensemble_radius"))
         check_counts(**named("frequencies", "points", "ensemble_points"))
+        if self.lr != "auto":
+            check_range(0, lr=self.lr)
         if self.epochs != "auto":
             check_counts(0, epochs=self.epochs)
         check_range(0, budget=self.budget)
@@ -183,7 +189,7 @@ def recipe_for(name: str, family: Family) -> PathSettings:
         return RECIPES[name]
     if name == "default":
         # Whoever names a family wants to see it, and not the line that a short budget would leave.
-        return replace(RECIPES[name], epochs=3)
+        return replace(RECIPES[name], epochs=3, lr=SLOW_LR)
     return replace(
         RECIPES[name],
         lr_milestones=(10, 15),

@@ -77,6 +77,20 @@ def test_fitting_lowers_the_loss_and_a_milestone_shortens_the_steps():
     assert Pair().fit(replace(settings, lr=0.2, lr_milestones=(0,))) == pytest.approx(losses)
 
 
+@pytest.mark.parametrize(("logit_scale", "is_bounded"), [(0.01, False), (100, True)])
+def test_the_automatic_rate_is_the_authors_until_a_step_would_be_long(logit_scale, is_bounded):
+    steps = []
+    for lr in ("auto", 0.1):
+        torch.manual_seed(0)
+        pair = Pair()
+        pair.model.register_forward_hook(lambda _, __, logits: logit_scale * logits)
+        pair.fit(PathSettings(switch_point=0.75, epochs=1, feature_weight=0, lr=lr))
+        steps.append(pair.path.coefficients.flatten())
+    automatic, plain = steps
+    torch.testing.assert_close(F.normalize(automatic, dim=0), F.normalize(plain, dim=0))
+    assert 0.025 < automatic.norm() <= 0.05 < plain.norm() if is_bounded else torch.equal(automatic, plain)
+
+
 @pytest.mark.parametrize(("late_loss", "expected"), [("all", 2.0), ("new", 3.0), ("old+new", 4.5)])
 def test_the_loss_is_split_at_the_switch_point(late_loss, expected):
     probabilities = torch.tensor([-1.0, -2.0, -3.0]).exp()

@@ -117,3 +117,8 @@ def test_the_rule_for_ridges_needs_a_deep_one_a_long_fit_and_a_free_stop(depth, 
     selection, _, _ = on_a_ridge(depth, 0, **settings)
     assert not selection.crosses_ridge
     assert selection.choose_start().head_start in ("trained", "previous")
+
+
+@pytest.mark.parametrize(("depth", "given", "lr"), [(0.5, "auto", "auto"), (0, "auto", 0.01), (0, 0.3, 0.3)])
+def test_a_stop_that_was_chosen_on_the_line_gets_the_slow_rate(depth, given, lr):
+    assert on_a_ridge(depth, 0, lr=given)[0].choose_start().lr == lr
