@@ -126,11 +126,9 @@ class _Start(SupervisedPlugin):
         self.weights = snapshot(strategy.model)
 
 
-def pairs(
-    method: Settings, count: int, folder: Path | None = None, validation: float | None = None
-) -> Iterator[Pair]:
+def pairs(method: Settings, count: int, folder: Path | None = None) -> Iterator[Pair]:
     """The first ``count`` pairs of seed 0. Those in ``folder`` are reused, and new ones are put there."""
-    streams, logger = build_streams(method.benchmark, validation or VALIDATION), BaseLogger()
+    streams, logger = build_streams(method.benchmark, VALIDATION), BaseLogger()
     torch.manual_seed(0)
     strategy, start = build_strategy(method, CPU, logger), _Start()
     for index, experience in enumerate(streams.train[: count + 1]):
@@ -154,13 +152,6 @@ def pairs(
 
 def podnet_pairs(count: int) -> Iterator[Pair]:
     return pairs(settings("cifar100_podnet_cpu", "podnet"), count, Path("runs/pairs"))
-
-
-def rehearsed_pairs(count: int) -> Iterator[Pair]:
-    """A small PODNet that rehearses its exemplars nearly as long as at full length, on 150 images a class."""
-    small = ("benchmark.classes=32", "benchmark.steps=4", "training.train_mb_size=64")
-    long = ("training.first_epochs=80", "training.train_epochs=120", "training.finetune_epochs=20")
-    return pairs(settings("cifar100_podnet_cpu", "podnet", *small, *long), count, Path("runs/rehearsed"), 0.7)
 
 
 def compare(source: Iterable[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
