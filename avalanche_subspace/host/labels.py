@@ -22,13 +22,15 @@ def classes_of(dataset: Any, by_task: bool) -> list[Class]:
             stored = [
                 (int(task), int(label)) for task, label in zip(tasks, values_of(dataset.targets), strict=True)
             ]
-            last = {label: index for index, label in enumerate(stored)}
-            first = {label: index for index, label in reversed(list(enumerate(stored)))}
-            if is_batchable(dataset) or all(
-                yielded(i)[1] == stored[i][1] for i in {*first.values(), *last.values()}
-            ):
+            if is_batchable(dataset) or all(yielded(i)[1] == stored[i][1] for i in _firsts_and_lasts(stored)):
                 return stored
         return list(map(yielded, range(len(dataset))))
+
+
+def _firsts_and_lasts(classes: list[Class]) -> set[int]:
+    last = {label: index for index, label in enumerate(classes)}
+    first = {label: index for index, label in reversed(list(enumerate(classes)))}
+    return {*first.values(), *last.values()}
 
 
 def class_ids(dataset: Any) -> list[int]:

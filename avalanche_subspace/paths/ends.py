@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import assign, expanded, unflatten, widened
+from avalanche_subspace import _moves
+from avalanche_subspace._flat import expanded, unflatten, widened
 from avalanche_subspace.paths.settings import HeadStart
 
 
@@ -49,7 +50,8 @@ class Ends:
     @torch.no_grad()
     def _load(self, tensors: Iterable[Tensor], at: float) -> None:
         for parameter, tensor in zip(self.parameters.values(), tensors, strict=True):
-            assign([parameter], tensor.to_dense().flatten())
+            parameter.copy_(tensor.to_dense())
+        _moves.intend(self.parameters.values())
         self.place = at
         for name, (start, end) in self._buffers.items():
             self._model.get_buffer(name).copy_(start.lerp(end, at))
