@@ -1,12 +1,13 @@
-"""PODNet's epoch beside stock Avalanche's, and our path fit beside the published one. Run it when idle.
+"""PODNet's epoch beside stock Avalanche's, our path fit beside the published one, and the default's cost.
 
-python -m benchmarks.speed.eopc [epoch] [fit] [--output DIR] [--threads N]
+python -m benchmarks.speed.eopc [epoch] [fit] [cost] [--output DIR] [--threads N]
 
-Both use the network and protocol of cifar100_podnet_cpu. The first call of fit trains its model
-pairs, in runs/pairs.
+Run it when idle. PODNet has the network and protocol of cifar100_podnet_cpu. The first call of fit trains
+its model pairs, in runs/pairs.
 """
 
 from functools import partial
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
@@ -14,8 +15,11 @@ import torch
 from avalanche.logging import BaseLogger
 from avalanche.training.templates import SupervisedTemplate
 
+from avalanche_subspace import EOPCPlugin
+from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import build_streams
+from avalanche_subspace.host.batches import whole_batch_loading
 from avalanche_subspace.host.faults import with_dataset
 from benchmarks.common import run_studies, seconds
 from benchmarks.pairs import CPU, compare, podnet_pairs, settings
@@ -48,5 +52,43 @@ def fit() -> dict[str, Any]:
     } | results
 
 
+class TimedEOPC(EOPCPlugin):
+    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
+        self.seconds = seconds(partial(super().after_training_exp, strategy, **kwargs))
+
+
+def cost_in(experience: Any, strategy: Any, plugin: TimedEOPC) -> dict[str, float]:
+    """Seconds for training on it and for the plugin, and what the budget paid for."""
+    training = seconds(partial(strategy.train, experience)) - plugin.seconds
+    costs = {"training": training, "eopc": plugin.seconds, "ratio": plugin.seconds / training}
+    logged = strategy.evaluator.last_metric_results
+    return costs | {name: logged[f"EOPC/{name}"] for name in ("probes", "epochs")}
+
+
+def _second_experience(method: Settings, epochs: int) -> dict[str, float]:
+    first, second = build_streams(method.benchmark, 0).train[:2]
+    strategy = build_strategy(method, CPU, BaseLogger())
+    strategy.plugins.append(plugin := TimedEOPC(progress=False))
+    with whole_batch_loading():
+        strategy.train(first)
+        strategy.train_epochs = epochs
+        return cost_in(second, strategy, plugin)
+
+
+def cost() -> dict[str, Any]:
+    """EOPCPlugin() against the training. The MLP's figures are the median of five runs.
+
+    Its share is largest where the fit first has all its epochs: after 3 of the MLP's, and 32 of PODNet's.
+    """
+    mlp = settings("split_mnist_eopc", "replay")
+    podnet = settings("cifar100_podnet_cpu", "podnet", "training.first_epochs=1")
+    results = {}
+    for name, method, schedules, repeats in (("mlp", mlp, (1, 3, 20), 5), ("podnet", podnet, (10, 32), 1)):
+        for epochs in schedules:
+            runs = [_second_experience(method, epochs) for _ in range(repeats)]
+            results[f"{name}, {epochs} epochs"] = sorted(runs, key=itemgetter("ratio"))[repeats // 2]
+    return results
+
+
 if __name__ == "__main__":
-    run_studies("eopc", {"epoch": epoch, "fit": fit}, __doc__)
+    run_studies("eopc", {"epoch": epoch, "fit": fit, "cost": cost}, __doc__)

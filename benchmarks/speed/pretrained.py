@@ -6,7 +6,6 @@ It needs Linux, for peak memory, and the extras [huggingface] and [peers].
 """
 
 from collections.abc import Callable
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -22,8 +21,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 from transformers import AutoModelForCausalLM
 
-from avalanche_subspace import EOPCPlugin, Protection
+from avalanche_subspace import Protection
 from benchmarks.common import measured, run_studies, seconds
+from benchmarks.speed.eopc import TimedEOPC, cost_in
 
 
 def costs(
@@ -109,22 +109,13 @@ def eopc() -> dict[str, Any]:
             criterion=nn.CrossEntropyLoss(),
             mem_size=64,
             train_mb_size=32,
-            plugins=[plugin := _TimedEOPC(progress=False)],
+            plugins=[plugin := TimedEOPC(progress=False)],
             evaluator=EvaluationPlugin(loggers=[BaseLogger()]),
         )
         strategy.train(first)
         strategy.train_epochs = epochs
-        training = seconds(partial(strategy.train, second)) - plugin.seconds
-        costs = {"training": training, "eopc": plugin.seconds, "ratio": plugin.seconds / training}
-        results[f"{epochs} epochs"] = costs | {
-            "probes": strategy.evaluator.last_metric_results["EOPC/probes"]
-        }
+        results[f"{epochs} epochs"] = cost_in(second, strategy, plugin)
     return results
-
-
-class _TimedEOPC(EOPCPlugin):
-    def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self.seconds = seconds(partial(super().after_training_exp, strategy, **kwargs))
 
 
 if __name__ == "__main__":
