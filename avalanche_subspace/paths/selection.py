@@ -1,5 +1,6 @@
 """Choose how the new head starts and where on the path to stop."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,10 +24,11 @@ HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
 MEMORISED_ACCURACY = 0.8
 # A ridge: halfway along the line, the old classes have less than this share of their score at its end.
 RIDGE_SCORE = 0.75
-# The shortest fit that is trusted to cross one.
-RIDGE_EPOCHS = 5
+# The shortest fit that is trusted to cross one, or to start from a random head.
+LONG_FIT = 5
 # Where the probes can only guard: the stops to prefer, and the score that one may cost.
-GUARDED_STOPS, ALLOWANCE = (0.75, 0.85, 0.9), 0.03
+RANDOM_HEAD_STOPS, RANDOM_HEAD_ALLOWANCE = (0.75, 0.85, 0.9), 0.03
+EARLIEST, ALLOWANCE = 0.6, 0.015
 # The random head against the trained one. A larger one favours the old classes more.
 RANDOM_HEAD_SIZE = 1.25
 
@@ -70,13 +72,18 @@ class Selection:
         progress: bool = False,
     ) -> None:
         self._places, self._progress = places, progress
-        self._stops = [at for at in GUARDED_STOPS if at >= min(places, default=1)]
         self._on_line: dict[float, Tensor] = {}
         self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
         self._previous = dict(ends.start)
         self._halfway: dict[tuple[HeadStart, float], Tensor] = {}
+        self._fits_long = settings.is_fitted and settings.epoch_count >= LONG_FIT
         self.crosses_ridge = self._finds_ridge()
         self.memorised = not self.crosses_ridge and self._finds_memorising()
+        self._is_random = self.crosses_ridge or (
+            self.memorised and self._fits_long and probes.favour_new(self._at_end)
+        )
+        stops, earliest = (RANDOM_HEAD_STOPS, min(places)) if self._is_random else (places, EARLIEST)
+        self._stops = sorted(at for at in stops if at >= earliest)
 
     @cached_property
     def _at_end(self) -> Tensor:
@@ -85,8 +92,8 @@ class Selection:
 
     def _finds_ridge(self) -> bool:
         """Whether the straight line is too poor to say anything about the fitted path."""
-        settings, probes = self._settings, self._probes
-        if settings.switch_point != "auto" or not settings.is_fitted or settings.epoch_count < RIDGE_EPOCHS:
+        probes = self._probes
+        if self._settings.switch_point != "auto" or not self._fits_long:
             return False
         self._start_head("trained")
         self._ends.load(fitting.straight_line(self._ends).point(0.5), 0.5)
@@ -94,27 +101,28 @@ class Selection:
         return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
 
     @cached_property
-    def _old_at_start(self) -> float:
+    def _at_start(self) -> Tensor:
         self._start_head("trained")
         self._ends.load_start()
-        return self._probes.shares(self._probes.scores())[0]
+        return self._probes.scores()
 
     def _finds_memorising(self) -> bool:
-        """Whether the probes hide what the old classes would gain from a model that favours the new ones."""
+        """Whether the probes hide what the old classes would gain from an earlier stop."""
         probes, is_free = self._probes, self._settings.switch_point == "auto"
         # The new classes' means take old probes from the start, which has not learned to keep them apart.
         if not is_free or probes.by_nearest_mean or probes.old_exemplar_accuracy < MEMORISED_ACCURACY:
             return False
         # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
-        has_risen = self._old_at_start < probes.shares(self._at_end)[0]
-        return has_risen and probes.favour_new(self._at_end)
+        rise = (self._at_end - self._at_start) * probes.is_old
+        # Without a bias to the new classes, an early stop on a rise by chance would only cost them.
+        return rise.mean().item() > (0 if probes.favour_new(self._at_end) else standard_error(rise))
 
     def choose_start(self) -> PathSettings:
         """The settings of the fit. The path's start gets that head."""
-        if self.crosses_ridge or self.memorised:
+        if self._is_random:
             return self._random_start()
-        # What was chosen on the line holds only near it.
-        chosen = self._start_judged_on_line()
+        # The line is a good start here, and what was chosen on it holds only near it.
+        chosen = self._guarded_start() if self.memorised else self._start_judged_on_line()
         return replace(chosen, lr=SLOW_LR) if chosen.lr == "auto" else chosen
 
     def _random_start(self) -> PathSettings:
@@ -124,6 +132,9 @@ class Selection:
         if self._settings.head_start == "auto" and matrices:
             size = RANDOM_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
             self._settings = replace(self._settings, head_start="normal", head_scale=size)
+        return self._guarded_start()
+
+    def _guarded_start(self) -> PathSettings:
         head = "trained" if self._settings.head_start == "auto" else self._settings.head_start
         self._start_head(head)
         return replace(self._settings, head_start=head, switch_point=self._stops[0])
@@ -165,7 +176,8 @@ class Selection:
             return self._probes.scores()
 
         if self.crosses_ridge or self.memorised:
-            best = next((at for at in self._shown(self._stops) if self._cost(scores(at)) <= ALLOWANCE), None)
+            allowance = RANDOM_HEAD_ALLOWANCE if self._is_random else ALLOWANCE
+            best = next((at for at in self._shown(self._stops) if self._cost(scores(at)) <= allowance), None)
         else:
             gains = [scores(at) - self._at_end for at in self._shown(self._places)]
             best = clear_winner(self._places, gains)
@@ -177,8 +189,10 @@ class Selection:
 
     def _cost(self, scores: Tensor) -> float:
         """Memorised old classes get no credit for more than they scored at the start."""
-        (old, new), (old_at_end, new_at_end) = map(self._probes.shares, (scores, self._at_end))
-        return new_at_end - new + (max(self._old_at_start - old, 0) if self.memorised else old_at_end - old)
+        shares = self._probes.shares
+        (old, new), (old_at_end, new_at_end) = shares(scores), shares(self._at_end)
+        old_cost = max(shares(self._at_start)[0] - old, 0) if self.memorised else old_at_end - old
+        return new_at_end - new + old_cost
 
     def _shown(self, places: Iterable[Option]) -> Iterable[Option]:
         return with_progress(places, "EOPC probes", self._progress)
@@ -193,4 +207,8 @@ class Selection:
 def clear_winner(options: Sequence[Option], gains: Sequence[Tensor]) -> Option | None:
     """The one with the largest mean gain, if that is more than its standard error."""
     option, gain = max(zip(options, gains, strict=True), key=lambda pair: pair[1].mean().item())
-    return option if gain.mean() > gain.std() / len(gain) ** 0.5 else None
+    return option if gain.mean() > standard_error(gain) else None
+
+
+def standard_error(values: Tensor) -> float:
+    return values.std().item() / math.sqrt(len(values))

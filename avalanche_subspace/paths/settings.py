@@ -42,8 +42,8 @@ class PathSettings:
             what the budget leaves, up to 20. The other families that are fitted take 3 by default.
         budget: the most that the ``"auto"`` choices may cost together, as a share of the experience's
             training (no limit). It does not cover epochs that you give, or figures.
-        lr: the step size (0.1). ``"auto"`` is 0.01, which the other families take by default. Where the
-            probes only guard the stop it is 0.1, but no step is longer than 0.05.
+        lr: the step size (0.1). ``"auto"`` is 0.01, which the other families take by default. With the
+            default's random head it is 0.1, but no step is longer than 0.05.
         lr_milestones: the epochs at which it is divided by ten (none; 10 and 15).
         weight_decay: that of the coefficients (0; 5e-4).
         gradient_clamp: the bound on each weight's gradient (5; none).

@@ -50,11 +50,14 @@ class EOPCPlugin(Adapter):
     With ``"auto"``, the head's start and the stop are chosen on probes, which are exemplars blended with up
     to 40 % of another. The strategy's own weights stay unless a stop beats them by a standard error.
 
-    After a long training the probes may be unable to choose. They are *memorised* if the old classes' probes
-    have risen since v, and still score below the new classes'. Or a *ridge* lies between v and w: halfway
-    along the line, the old classes have lost over a quarter of w's score. A ridge counts only for a fit of
-    five epochs or more. In both cases the new rows start at random, at 1.25 times their trained size, and the
-    stop is 0.75. If that costs the probes over 3 points, it tries 0.85 and 0.9, and then keeps w.
+    The probes may be unable to choose. They are *memorised* if the old classes' probes have risen since v:
+    by a standard error, or at all if they still score below the new classes'. The new rows then start as
+    trained, and the stop is the earliest from 0.6 on that costs the probes at most 1.5 points.
+
+    A fit of five epochs or more can start from a random head. It does so if memorised probes favour the new
+    classes, or if a *ridge* lies between v and w: halfway along the line, the old classes have lost over a
+    quarter of w's score. The new rows then have 1.25 times their trained size, and the stop is 0.75. If that
+    costs the probes over 3 points, it tries 0.85 and 0.9, and then keeps w.
 
     The ``budget`` goes to the probes first, and what is left goes to the fit. So the path is the straight
     line after a short training. If the budget cannot pay for 32 probes, the plugin warns and changes nothing.

@@ -24,11 +24,11 @@ def rising(at):
     [
         pytest.param(lambda at: 1 - at**2, lambda at: 0.8 * at, False, 0.4, id="the best balance"),
         pytest.param(lambda at: 1 - 0.1 * at, lambda at: at, False, 1, id="nothing to add"),
-        pytest.param(rising, lambda at: 0.9 + 0.1 * at, True, 0.75, id="a rise is not believed"),
-        pytest.param(rising, lambda at: 0.7 + 0.3 * at, True, 0.85, id="new classes need longer"),
+        pytest.param(rising, lambda at: 0.95 + 0.05 * at, True, 0.6, id="a rise is not believed"),
+        pytest.param(rising, lambda at: 0.88 + 0.12 * at, True, 0.8, id="new classes need longer"),
         pytest.param(rising, lambda at: at, True, 1, id="new classes need all of it"),
-        pytest.param(lambda at: 2 * (at - 0.42) ** 2, lambda at: 0.9, True, 0.85, id="old ones need longer"),
-        pytest.param(rising, lambda at: 0.4 + 0.01 * at, False, 1, id="no bias to the new classes to undo"),
+        pytest.param(lambda at: 2 * (at - 0.42) ** 2, lambda at: 0.9, True, 0.9, id="old ones need longer"),
+        pytest.param(rising, lambda at: 0.4 + 0.01 * at, True, 0.6, id="the rise hides a bias"),
     ],
 )
 @pytest.mark.parametrize("epochs", [0, 3])
@@ -46,7 +46,7 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     ).memorised
     selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
-    assert selection.choose_start().switch_point == 0.75 or not memorised
+    assert selection.choose_start().switch_point == 0.6 or not memorised
     assert selection.choose_stop(straight_line(ends)) == stop
     assert model.at.item() == pytest.approx(stop)
 
@@ -58,14 +58,48 @@ def test_classes_with_few_exemplars_do_not_look_more_accurate_for_their_weight()
     assert not probes.favour_new(weight * (torch.arange(20) < 18))
 
 
-@pytest.mark.parametrize(("places", "stop"), [(PLACES, 0.75), ((0.85,), 0.85)])
-def test_memorised_probes_get_a_random_head_and_a_later_stop_if_they_are_few(places, stop):
+@pytest.mark.parametrize(
+    ("gained", "lost", "new", "memorised"), [(22, 20, 0.5, False), (40, 20, 0.5, True), (22, 20, 1.0, True)]
+)
+def test_a_rise_within_its_standard_error_counts_only_with_a_bias(gained, lost, new, memorised):
+    model = nn.ParameterDict({"at": torch.ones(1)})
+    index = torch.arange(200)
+
+    def scores():
+        is_right = (index >= lost) & (index < 140 + gained) if model.at.item() else index < 140
+        return torch.cat([is_right.float(), torch.full((200,), new)])
+
+    probes = Probes(scores, torch.arange(400) < 200)
+    selection = Selection(Ends(model, {"at": torch.zeros(1)}), {}, PathSettings(epochs=3), probes)
+    assert selection.memorised == memorised
+
+
+@pytest.mark.parametrize(
+    ("epochs", "new", "places", "stop", "size", "lr"),
+    [
+        pytest.param(20, 0.9, PLACES, 0.75, 1.25 * 0.04, "auto", id="a long fit and a bias"),
+        pytest.param(20, 0.9, (0.85,), 0.85, 1.25 * 0.04, "auto", id="that with few probes"),
+        pytest.param(3, 0.9, PLACES, 0.6, 0, 0.01, id="a short fit"),
+        pytest.param(0, 0.9, (0.85,), 0.85, 0, 0.01, id="no fit and few probes"),
+        pytest.param(20, 0.3, PLACES, 0.6, 0, 0.01, id="no bias"),
+    ],
+)
+def test_memorised_probes_get_a_random_head_only_with_a_long_fit_and_a_bias(
+    epochs, new, places, stop, size, lr
+):
+    torch.manual_seed(0)
     model = nn.ParameterDict({"at": torch.ones(1), "head": torch.full((2, 1000), 0.04)})
     ends = Ends(model, {"at": torch.zeros(1), "head": torch.zeros(2, 1000)})
-    probes = Probes(lambda: torch.tensor([rising(model.at.item()), 0.9]), torch.tensor([True, False]))
-    selection = Selection(ends, {"head": torch.tensor([False, True])}, PathSettings(epochs=0), probes, places)
-    assert selection.choose_start().switch_point == stop
-    assert ends.start["head"].std(dim=1).tolist() == pytest.approx([0, 1.25 * 0.04], abs=0.003)
+    probes = Probes(
+        lambda: torch.tensor([rising(model.at.item()), new]).repeat(100),
+        torch.tensor([True, False]).repeat(100),
+    )
+    selection = Selection(
+        ends, {"head": torch.tensor([False, True])}, PathSettings(epochs=epochs), probes, places
+    )
+    chosen = selection.choose_start()
+    assert (chosen.switch_point, chosen.head_start, chosen.lr) == (stop, "normal" if size else "trained", lr)
+    assert ends.start["head"].std(dim=1).tolist() == pytest.approx([0, size], abs=0.003)
     assert selection.choose_stop(straight_line(ends)) == stop
 
 
