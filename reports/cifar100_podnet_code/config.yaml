@@ -5,9 +5,6 @@ benchmark:
   augmentation: podnet
   seed: 1993
   dataset_root: null
-clip_gradient_norm: null
-accumulate: 1
-early_stopping: null
 model:
   type: PODResNet
   layout: cifar
@@ -25,7 +22,6 @@ optimizer:
   foreach: null
   differentiable: false
   fused: null
-scheduler: {}
 criterion:
   type: CrossEntropyLoss
   weight: null
@@ -34,12 +30,6 @@ criterion:
   reduce: null
   reduction: mean
   label_smoothing: 0.0
-training:
-  train_mb_size: 128
-  train_epochs: 160
-  eval_mb_size: 256
-  eval_every: -1
-  peval_mode: epoch
 metrics:
 - type: accuracy_metrics
   minibatch: false
@@ -56,7 +46,7 @@ metrics:
   stream: true
 validation: 0.0
 device: auto
-threads: 2
+threads: 1
 bfloat16: false
 compile: false
 loggers: []
@@ -106,5 +96,38 @@ methods:
       plot_plane: false
       batch_size: null
       progress: true
+    model:
+      type: PODResNet
+      layout: cifar
+      blocks: null
+      width: null
+      proxies: 10
+    optimizer:
+      type: SGD
+      lr: 0.1
+      momentum: 0.9
+      dampening: 0
+      weight_decay: 0.0005
+      nesterov: false
+      maximize: false
+      foreach: null
+      differentiable: false
+      fused: null
+    criterion:
+      type: CrossEntropyLoss
+      weight: null
+      size_average: null
+      ignore_index: -100
+      reduce: null
+      reduction: mean
+      label_smoothing: 0.0
+    training:
+      train_mb_size: 128
+      train_epochs: 160
+      eval_mb_size: 256
+      eval_every: -1
+      peval_mode: epoch
+    accumulate: 1
 seeds:
 - 0
+orders: []
