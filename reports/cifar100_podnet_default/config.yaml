@@ -130,7 +130,7 @@ methods:
       frequencies: 4
       epochs: auto
       budget: 0.3333333333333333
-      lr: 0.01
+      lr: auto
       lr_milestones: []
       weight_decay: 0.0
       gradient_clamp: 5.0
@@ -207,7 +207,7 @@ methods:
       frequencies: 4
       epochs: auto
       budget: 0.3333333333333333
-      lr: 0.01
+      lr: auto
       lr_milestones: []
       weight_decay: 0.0
       gradient_clamp: 5.0
