@@ -47,8 +47,6 @@ def _bernstein(degree: int, at: float) -> list[float]:
 
 
 class BezierPath(_BentPath):
-    """With no bends, the straight line."""
-
     def __init__(self, start: Tensor, end: Tensor, bends: int) -> None:
         self._degree = bends + 1
         super().__init__(start, end, [i / self._degree for i in range(1, self._degree)])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from avalanche_subspace import _moves
 from avalanche_subspace._flat import expanded, unflatten, widened
+from avalanche_subspace.paths.line import Line
 from avalanche_subspace.paths.settings import HeadStart
 
 
@@ -55,6 +56,17 @@ class Ends:
         self.place = at
         for name, (start, end) in self._buffers.items():
             self._model.get_buffer(name).copy_(start.lerp(end, at))
+
+    def line(self) -> Line:
+        return Line(self.start.values(), self.end.values())
+
+    def load_on_line(self, at: float) -> None:
+        self._load(self.line().tensors(at), at)
+
+    def distance_from_end(self) -> float:
+        """That of the model's weights now."""
+        offsets = (self.parameters[name].detach() - end for name, end in self.end.items())
+        return math.hypot(*(offset.norm().item() for offset in offsets))
 
     def load_start(self) -> None:
         self._load(self.start.values(), 0.0)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -99,10 +98,10 @@ def connect(
         stays = stop == 1 and settings.switch_point == "auto"
         after = before if stays else memory.accuracies(plan.measured)
         weights, place = None if stays else widened(flatten(ends.parameters.values())), ends.place
+        change = 0.0 if stays else ends.distance_from_end()
     finally:
         ends.load_end()
 
-    change = 0.0 if weights is None else torch.dist(weights, flatten(ends.end.values())).item()
     values = {"switch_point": stop, "relative_weight_change": change / ends.end_norm}
     if settings.switch_point == "auto":
         values |= {"memorised": float(selection.memorised), "probes": plan.probes}

@@ -17,12 +17,10 @@ from avalanche_subspace.paths.settings import FAST_LR, LONGEST_STEP, PathSetting
 GRID_RANGE = (0.1, 0.95)
 
 
-def straight_line(ends: Ends) -> Path:
-    return BezierPath(flatten(ends.start.values()), flatten(ends.end.values()), bends=0)
-
-
 def make_path(ends: Ends, settings: PathSettings) -> Path:
     """One of the settings' family, which starts as the straight line."""
+    if settings.family == "line":
+        return ends.line()
     if settings.family == "fourier":
         return FourierPath([*ends.start.values()], [*ends.end.values()], frequencies=settings.frequencies)
     start, end = flatten(ends.start.values()), flatten(ends.end.values())
@@ -30,7 +28,7 @@ def make_path(ends: Ends, settings: PathSettings) -> Path:
         return ChainPath(start, end, settings.switch)
     if settings.family == "simplex":
         return SimplexPath(start, end, settings.switch, settings.area_weight)
-    return BezierPath(start, end, bends=("line", "bezier", "bezier2").index(settings.family))
+    return BezierPath(start, end, bends={"bezier": 1, "bezier2": 2}[settings.family])
 
 
 def total_epochs(path: Path, settings: PathSettings) -> int:
@@ -100,7 +98,7 @@ def load_ensemble(path: Path, ends: Ends, settings: PathSettings) -> None:
     """Give the model the average of points around the switch point. None lies beyond an end."""
     centre = settings.switch
     if not path.coefficients.numel() and settings.stays_on_line(epochs=0):
-        ends.load(path.point(centre), centre)
+        ends.load_on_line(centre)
         return
     reach = min(settings.ensemble_width / 2, centre, 1 - centre)
     sampled = settings.ensemble_sampling == "random"

@@ -96,7 +96,7 @@ class Selection:
         if self._settings.switch_point != "auto" or not self._fits_long:
             return False
         self._start_head("trained")
-        self._ends.load(fitting.straight_line(self._ends).point(0.5), 0.5)
+        self._ends.load_on_line(0.5)
         self._halfway["trained", 0.5] = halfway = probes.scores()
         return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
 
@@ -150,9 +150,9 @@ class Selection:
         starts, scores = {}, {}
         for head in heads:
             self._start_head(head)
-            starts[head], line = ends.start, fitting.straight_line(ends)
+            starts[head] = ends.start
             for at in self._shown(candidates):
-                ends.load(line.point(at), at)
+                ends.load_on_line(at)
                 is_known = (head, at) in self._halfway
                 scores[head, at] = self._halfway[head, at] if is_known else self._probes.scores()
         head, best = max(scores, key=lambda option: scores[option].mean().item())

@@ -83,7 +83,7 @@ def landscape(
 @torch.no_grad()
 def survey(path: Path, ends: Ends, batches: Batches, points: int, plane_points: int) -> Landscape:
     """``batches`` must give the same samples at every call. The model is left somewhere on the way."""
-    positions, line = torch.linspace(0, 1, points, dtype=torch.float64).tolist(), fitting.straight_line(ends)
+    positions, line = torch.linspace(0, 1, points, dtype=torch.float64).tolist(), ends.line()
     curves: dict[tuple[str, str, str], list[float]] = {}
     for route, curve in (("line", line), ("path", path)):
         for at in positions:

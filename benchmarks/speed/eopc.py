@@ -6,6 +6,7 @@ Run it when idle. PODNet has the network and protocol of cifar100_podnet_cpu. Th
 its model pairs, in runs/pairs.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from operator import itemgetter
 from statistics import median
@@ -65,6 +66,11 @@ def cost_in(experience: Any, strategy: Any, plugin: TimedEOPC) -> dict[str, floa
     return costs | {name: logged[f"EOPC/{name}"] for name in ("probes", "epochs")}
 
 
+def median_cost(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    ordered = sorted(runs, key=itemgetter("ratio"))
+    return ordered[len(ordered) // 2]
+
+
 def _second_experience(method: Settings, epochs: int) -> dict[str, float]:
     first, second = build_streams(method.benchmark, 0).train[:2]
     strategy = build_strategy(method, CPU, BaseLogger())
@@ -86,7 +92,7 @@ def cost() -> dict[str, Any]:
     for name, method, schedules, repeats in (("mlp", mlp, (1, 3, 20), 5), ("podnet", podnet, (10, 32), 1)):
         for epochs in schedules:
             runs = [_second_experience(method, epochs) for _ in range(repeats)]
-            results[f"{name}, {epochs} epochs"] = sorted(runs, key=itemgetter("ratio"))[repeats // 2]
+            results[f"{name}, {epochs} epochs"] = median_cost(runs)
     return results
 
 

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from avalanche_subspace import Protection
 from benchmarks.common import measured, run_studies, seconds
-from benchmarks.speed.eopc import TimedEOPC, cost_in
+from benchmarks.speed.eopc import TimedEOPC, cost_in, median_cost
 
 
 def costs(
@@ -96,12 +96,15 @@ def gpt2() -> dict[str, float]:
 
 
 def eopc() -> dict[str, Any]:
-    """EOPCPlugin() after the second of two experiences on ResNet-18, with 64 images of 64 pixels stored."""
+    """EOPCPlugin() after the second of two experiences on ResNet-18, with 64 images of 64 pixels stored.
+
+    Each figure is the median of five runs.
+    """
     data: Any = TensorDataset(torch.randn(128, 3, 64, 64), torch.arange(128) % 4)
     data.targets = data.tensors[1].tolist()
     first, second = nc_benchmark(data, data, 2, task_labels=False, seed=0).train_stream
-    results = {}
-    for epochs in (1, 5, 20):
+
+    def run(epochs: int) -> dict[str, float]:
         model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=4)
         strategy = Replay(
             model=model,
@@ -114,8 +117,9 @@ def eopc() -> dict[str, Any]:
         )
         strategy.train(first)
         strategy.train_epochs = epochs
-        results[f"{epochs} epochs"] = cost_in(second, strategy, plugin)
-    return results
+        return cost_in(second, strategy, plugin)
+
+    return {f"{epochs} epochs": median_cost(run(epochs) for _ in range(5)) for epochs in (1, 5, 20)}
 
 
 if __name__ == "__main__":

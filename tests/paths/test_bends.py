@@ -6,7 +6,7 @@ import torch
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 
 SIMPLEX = (partial(SimplexPath, area_weight=0.1), 0.6)
-FAMILIES = [(BezierPath, 0), (BezierPath, 1), (BezierPath, 2), (ChainPath, 0.75), SIMPLEX]
+FAMILIES = [(BezierPath, 1), (BezierPath, 2), (ChainPath, 0.75), SIMPLEX]
 
 
 def ends():

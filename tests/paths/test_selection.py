@@ -4,7 +4,6 @@ from torch import nn
 
 from avalanche_subspace.paths.budget import PLACES
 from avalanche_subspace.paths.ends import Ends
-from avalanche_subspace.paths.fitting import straight_line
 from avalanche_subspace.paths.selection import Probes, Selection, clear_winner
 from avalanche_subspace.paths.settings import PathSettings
 
@@ -47,7 +46,7 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
     assert selection.choose_start().switch_point == 0.6 or not memorised
-    assert selection.choose_stop(straight_line(ends)) == stop
+    assert selection.choose_stop(ends.line()) == stop
     assert model.at.item() == pytest.approx(stop)
 
 
@@ -100,7 +99,7 @@ def test_memorised_probes_get_a_random_head_only_with_a_long_fit_and_a_bias(
     chosen = selection.choose_start()
     assert (chosen.switch_point, chosen.head_start, chosen.lr) == (stop, "normal" if size else "trained", lr)
     assert ends.start["head"].std(dim=1).tolist() == pytest.approx([0, size], abs=0.003)
-    assert selection.choose_stop(straight_line(ends)) == stop
+    assert selection.choose_stop(ends.line()) == stop
 
 
 def on_a_ridge(depth, cost, **settings):
@@ -125,7 +124,7 @@ def test_across_a_ridge_the_probes_only_guard_the_stop(cost, stop):
     selection, ends, model = on_a_ridge(0.5, cost)
     assert selection.crosses_ridge
     assert selection.choose_start().switch_point == 0.75
-    assert selection.choose_stop(straight_line(ends)) == stop
+    assert selection.choose_stop(ends.line()) == stop
     assert model.at.item() == pytest.approx(stop)
 
 
