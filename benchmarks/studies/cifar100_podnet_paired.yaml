@@ -2,8 +2,7 @@ description: PODNet on CIFAR-100 in 5 steps at full length, alone and with EOPC,
 cost: about 7 core-hours a method, and not yet timed on a GPU; downloads CIFAR-100
 notes: |
   This is the protocol of `cifar100_podnet_full`, unshortened, from stored first weights. On a GPU the passes are replayed as CUDA graphs.
-  Wen et al. publish
-  an incremental accuracy of 65.47 for PODNet and 66.68 with EOPC, from one run each.
+  Wen et al. publish an incremental accuracy of 65.47 for PODNet and 66.68 with EOPC, from one run each.
 
 benchmark: {type: HalfFirstCIFAR100, steps: 5, seed: 1993}
 model: PODResNet
@@ -24,9 +23,6 @@ rank_by: average_incremental_accuracy
 methods:
   podnet:
     strategy: benchmarks.studies.graphed.GraphedPODNet
-  podnet_code:
-    strategy: benchmarks.studies.graphed.GraphedPODNet
-    plugins: [{type: EOPCPlugin, recipe: code}]
-  podnet_default:
+  podnet_eopc:
     strategy: benchmarks.studies.graphed.GraphedPODNet
     plugins: [EOPCPlugin]
