@@ -1,10 +1,15 @@
+from .analysis.attribution.explain import explain_forgetting as explain_forgetting
+from .curvature.curvature import Curvature as Curvature
 from .curvature.hessian.spectrum import hessian_spectrum as hessian_spectrum
-from .curvature.kronecker.curvature import Curvature as Curvature
 from .experiments.api import compare as compare
 from .experiments.api import load_model as load_model
 from .experiments.api import load_results as load_results
-from .paths.account.explain import explain_forgetting as explain_forgetting
-from .paths.curvature_path import CurvaturePath as CurvaturePath
+from .methods.consolidation import Consolidation as Consolidation
+from .methods.gaussian_head import GaussianHead as GaussianHead
+from .methods.gpm import GPM as GPM
+from .methods.merge.curvature_path import CurvaturePath as CurvaturePath
+from .methods.projection import SubspaceProjection as SubspaceProjection
+from .methods.protection import Protection as Protection
 from .plugins.consolidation import ConsolidationPlugin as ConsolidationPlugin
 from .plugins.curvature_path import CurvaturePathPlugin as CurvaturePathPlugin
 from .plugins.eopc import EOPCPlugin as EOPCPlugin
@@ -14,8 +19,3 @@ from .plugins.gpm import GPMPlugin as GPMPlugin
 from .plugins.projection import SubspaceProjectionPlugin as SubspaceProjectionPlugin
 from .plugins.protection import SubspaceProtectionPlugin as SubspaceProtectionPlugin
 from .plugins.spectrum import HessianSpectrumPlugin as HessianSpectrumPlugin
-from .steps.consolidation import Consolidation as Consolidation
-from .steps.gaussian_head import GaussianHead as GaussianHead
-from .steps.gpm import GPM as GPM
-from .steps.projection import SubspaceProjection as SubspaceProjection
-from .steps.protection import Protection as Protection

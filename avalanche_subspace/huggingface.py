@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import TrainerCallback
 
-from avalanche_subspace._checks import check_counts
-from avalanche_subspace._isolation import frozen, private_randomness
-from avalanche_subspace._progress import with_progress
-from avalanche_subspace._weights import Weights
-from avalanche_subspace.batches.outputs import IGNORED_LABEL
-from avalanche_subspace.curvature.kronecker.curvature import Curvature
-from avalanche_subspace.steps.attaching import Handle
-from avalanche_subspace.steps.consolidation import Consolidation, Outcome
-from avalanche_subspace.steps.protection import Protection
+from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core.data.outputs import IGNORED_LABEL
+from avalanche_subspace.core.isolation import evaluation_mode, private_randomness
+from avalanche_subspace.core.progress import with_progress
+from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.curvature.curvature import Curvature
+from avalanche_subspace.hosts.optimizer import Handle
+from avalanche_subspace.methods.consolidation import Consolidation, Outcome
+from avalanche_subspace.methods.protection import Protection
 
 __all__ = ["ConsolidationCallback", "ProtectionCallback", "own_text"]
 
@@ -157,7 +157,7 @@ def own_text(
             f"length={length} and the prompt make {longest} tokens, more than the model's {limit} positions"
         )
     texts = []
-    with frozen(model), private_randomness(seed):
+    with evaluation_mode(model), private_randomness(seed):
         for first in range(0, samples, _WRITTEN_AT_ONCE):
             some = openings[first : first + _WRITTEN_AT_ONCE]
             for opening, written in zip(some, _written(model, some, length - 1), strict=True):

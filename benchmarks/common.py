@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
 from avalanche_subspace.experiments.run.provenance import provenance
-from avalanche_subspace.host.faults import without_deprecation_notices
+from avalanche_subspace.hosts.avalanche.faults import without_deprecation_notices
 
 
 def seconds(function: Callable[[], Any]) -> float:

@@ -16,7 +16,7 @@ from avalanche.logging import BaseLogger
 from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._isolation import frozen
+from avalanche_subspace.core.isolation import evaluation_mode
 from avalanche_subspace.experiments.config.catalog import find_config
 from avalanche_subspace.experiments.config.schema import Settings, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings
@@ -24,8 +24,8 @@ from avalanche_subspace.experiments.config.yaml_files import parse_overrides
 from avalanche_subspace.experiments.run import checkpoint
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
-from avalanche_subspace.host.batches import read_batch, whole_batch_loading
-from avalanche_subspace.host.replay import find_memory
+from avalanche_subspace.hosts.avalanche.batches import read_batch, whole_batch_loading
+from avalanche_subspace.hosts.avalanche.replay import find_memory
 from avalanche_subspace.paths.base import Path as WeightPath
 from avalanche_subspace.paths.ends import Ends, snapshot
 
@@ -75,7 +75,7 @@ class Pair:
     def accuracy(self) -> dict[str, float]:
         """Of the live model, on the held-out samples of the classes seen."""
         x, y = self.held_out
-        with frozen(self.strategy.model):
+        with evaluation_mode(self.strategy.model):
             hits = torch.cat([self.strategy.model(part).argmax(dim=1) for part in x.split(256)]) == y
         old = torch.isin(y, torch.tensor(self.old_classes))
         groups = {"all": hits, "old": hits[old], "new": hits[~old]}

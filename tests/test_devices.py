@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from avalanche_subspace import Protection, _memory
-from avalanche_subspace._isolation import replaced
+from avalanche_subspace import Protection
+from avalanche_subspace.core import memory
+from avalanche_subspace.core.isolation import replaced
 from tests.plain import mlp, two_tasks
 
 
@@ -37,10 +38,10 @@ def test_a_containers_limit_is_shared_among_the_jobs(tmp_path, monkeypatch):
     (tmp_path / "job" / "memory.stat").write_text("anon 1000\nfile 7000\n")
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
     (tmp_path / "cgroup").write_text("0::/job/step\n")
-    monkeypatch.setattr(_memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    monkeypatch.setenv(_memory.JOBS_VARIABLE, "4")
-    assert _memory.available_bytes(torch.device("cpu")) == 2000
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setenv(memory.JOBS_VARIABLE, "4")
+    assert memory.available_bytes(torch.device("cpu")) == 2000
 
 
 def test_a_cpu_checkpoint_leaves_an_old_driver_alone(tmp_path, monkeypatch):

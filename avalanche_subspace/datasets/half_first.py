@@ -9,7 +9,7 @@ from avalanche.benchmarks import nc_benchmark
 from avalanche.benchmarks.datasets.external_datasets.cifar import get_cifar100_dataset
 from torchvision import transforms
 
-from avalanche_subspace._checks import check_choice, check_counts
+from avalanche_subspace.core.checks import check_choice, check_counts
 from avalanche_subspace.datasets.image_files import ImageFiles, list_images, subfolders
 
 Augmentation = Literal["podnet", "dytox", "plain"]

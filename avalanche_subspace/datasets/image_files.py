@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageOps
 from torch.utils.data import Dataset
 
-from avalanche_subspace._progress import with_progress
+from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.datasets.splits import listed, remark
 
 _SUFFIXES = {

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torchvision import transforms
 
-from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.core.checks import check_counts, check_range
 from avalanche_subspace.datasets.image_files import (
     Decoder,
     ImageFiles,

@@ -14,7 +14,7 @@ from avalanche.benchmarks.scenarios.supervised import with_classes_timeline
 from avalanche.benchmarks.scenarios.task_aware import with_task_labels
 from avalanche.benchmarks.utils.classification_dataset import _make_taskaware_classification_dataset
 
-from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.core.checks import check_counts, check_range
 
 TEST_FRACTION = 0.2
 Extent = Literal["first", "all"]

@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from torch.utils.data import TensorDataset
 
-from avalanche_subspace._checks import check_counts
+from avalanche_subspace.core.checks import check_counts
 from avalanche_subspace.datasets.splits import Description, class_stream, digest_of_arrays, listed, remark
 
 _SEPARATORS, _TITLE_LINES = ",;\t|", 50

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from avalanche_subspace import _migration
+from avalanche_subspace.core import migration
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.records import About, Inputs
@@ -164,7 +164,7 @@ class OutputFolder:
     def _written(self) -> dict[str, list[str]]:
         if self._record.exists():
             return storage.read_json(self._record)["files"]
-        return {name: self._digests(name) for name in _migration.report_files(self.path)}
+        return {name: self._digests(name) for name in migration.report_files(self.path)}
 
     def _digests(self, name: str) -> list[str]:
         return [_digest((self.path / name).read_bytes())] if (self.path / name).is_file() else []

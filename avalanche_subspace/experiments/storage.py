@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from avalanche_subspace import _migration
+from avalanche_subspace.core import migration
 from avalanche_subspace.experiments.errors import UsageError
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ def write_json(path: Path, data: Mapping[str, object], indent: int | None = 1) -
 
 def read_json(path: Path) -> Any:
     try:
-        return _migration.json_file(path.name, supported(json.loads(path.read_bytes()), path))
+        return migration.json_file(path.name, supported(json.loads(path.read_bytes()), path))
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import widened
+from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.heads.moments import Classes, OfClass
 from avalanche_subspace.heads.scoring import StatisticsHead, by_class_id
 
@@ -44,15 +44,17 @@ class Gaussians(StatisticsHead):
         """For each class that it has, the log-likelihood but for a term that is the same for all."""
         with torch.autocast(features.device.type, enabled=False):
             share, centre, whitening = (
-                widened(self.settings[1]),
-                widened(self.means).mean(dim=0),
-                widened(self.whitening),
+                at_least_float32(self.settings[1]),
+                at_least_float32(self.means).mean(dim=0),
+                at_least_float32(self.whitening),
             )
-            x, means = ((widened(each).to(centre) - centre) @ whitening for each in (features, self.means))
+            x, means = (
+                (at_least_float32(each).to(centre) - centre) @ whitening for each in (features, self.means)
+            )
             flat = (1 - share + share * self.rests).clamp(min=1e-6)
             squares = x.square().sum(dim=1, keepdim=True)
             distances = squares - 2 * x @ means.T + means.square().sum(dim=1)
-            rows = widened(self.rows)
+            rows = at_least_float32(self.rows)
             along = (
                 torch.einsum("nd,crd->ncr", x @ whitening.T, rows)
                 - (rows @ (means @ whitening.T)[:, :, None])[:, :, 0]

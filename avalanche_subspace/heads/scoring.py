@@ -5,8 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# What Avalanche's heads give for a class that they have not learned.
-UNSEEN = -1000.0
+from avalanche_subspace.core.data.outputs import MASKED_LOGIT
 
 
 class StatisticsHead(nn.Module):
@@ -45,5 +44,5 @@ class Rescored(nn.Module):
 
 def by_class_id(scores: Tensor, class_ids: Tensor, width: int | None = None) -> Tensor:
     """Every other class scores below all of these, however low they are."""
-    lowest = (2 * scores.detach().amin(dim=1, keepdim=True)).clamp(max=UNSEEN)
+    lowest = (2 * scores.detach().amin(dim=1, keepdim=True)).clamp(max=MASKED_LOGIT)
     return lowest.expand(-1, width or int(class_ids.max()) + 1).index_copy(1, class_ids, scores)

@@ -7,7 +7,7 @@ from avalanche.evaluation import PluginMetric
 from avalanche.evaluation.metric_results import MetricValue
 from avalanche.training import JointTraining
 
-from avalanche_subspace._state import PlainState, Saved
+from avalanche_subspace.core.state import PlainState, StateDict
 from avalanche_subspace.metrics.formulas import Matrix, max_forgetting, seen_accuracies
 
 
@@ -59,10 +59,10 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
     def _row(self) -> dict[int, list[int]]:
         return self._counts.setdefault(self._stream, {}).setdefault(len(self._trained) - 1, {})
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         return {"trained": self._trained, "counts": self._counts, "stream": self._stream}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._trained, self._counts, self._stream = data["trained"], data["counts"], data["stream"]
 
 

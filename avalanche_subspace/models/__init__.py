@@ -1,6 +1,6 @@
 """The subspace study's networks, and those of PODNet, AANet and DyTox."""
 
-from avalanche_subspace._migration import place_moved_classes
+from avalanche_subspace.core.migration import place_moved_classes
 from avalanche_subspace.models.convnet import ConvNet
 from avalanche_subspace.models.dytox import DyToxTransformer
 from avalanche_subspace.models.podnet import PODResNet

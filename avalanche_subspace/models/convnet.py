@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from avalanche_subspace._checks import check_counts
+from avalanche_subspace.core.checks import check_counts
 from avalanche_subspace.models.study import OneHead, TaskHeads
 
 

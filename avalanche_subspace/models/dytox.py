@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.core.checks import check_counts, check_range
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from avalanche.models import DynamicModule
 from torch import Tensor, nn
 
-from avalanche_subspace.heads.scoring import UNSEEN
+from avalanche_subspace.core.data.outputs import MASKED_LOGIT
 
 
 class Outputs(NamedTuple):
@@ -61,7 +61,9 @@ class IncrementalNetwork(DynamicModule):
         return "last"
 
     def by_class_id(self, scores: Tensor) -> Tensor:
-        return scores.new_full((len(scores), self._outputs), UNSEEN).index_copy(1, self.class_ids, scores)
+        return scores.new_full((len(scores), self._outputs), MASKED_LOGIT).index_copy(
+            1, self.class_ids, scores
+        )
 
     def columns(self, labels: Tensor) -> Tensor:
         """Where these learned classes are in the scores."""

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace import _migration
-from avalanche_subspace._checks import check_choice, check_counts
-from avalanche_subspace._state import Saved
+from avalanche_subspace.core import migration
+from avalanche_subspace.core.checks import check_choice, check_counts
+from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 
 
@@ -26,9 +26,9 @@ class PODBlock(nn.Module):
         self.shortcut = nn.Sequential(*_layer(inputs, width, 1)) if projection and stride > 1 else None
         self.relu = relu
 
-    def __setstate__(self, state: Saved) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         super().__setstate__(state)
-        _migration.pod_block(self)
+        migration.pod_block(self)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.residual(x)

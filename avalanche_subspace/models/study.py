@@ -4,7 +4,7 @@ import torch
 from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTaskModule
 from torch import Tensor, nn
 
-from avalanche_subspace._checks import check_counts
+from avalanche_subspace.core.checks import check_counts
 
 
 def _dense_layers(input_size: int, width: int, depth: int, bias: bool = True) -> nn.Sequential:

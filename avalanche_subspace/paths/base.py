@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from avalanche_subspace._flat import flat_gradient
+from avalanche_subspace.core.tensors import flat_gradient
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace import _moves
-from avalanche_subspace._flat import expanded, unflatten, widened
+from avalanche_subspace.core import mutation
+from avalanche_subspace.core.tensors import at_least_float32, resized_like, unflatten
 from avalanche_subspace.paths.line import Line
 from avalanche_subspace.paths.settings import HeadStart
 
@@ -26,21 +26,25 @@ class Ends:
 
     def __init__(self, model: nn.Module, earlier: Mapping[str, Tensor]) -> None:
         def changed(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            starts = {name: expanded(earlier.get(name), tensor) for name, tensor in named.items()}
+            starts = {name: resized_like(earlier.get(name), tensor) for name, tensor in named.items()}
             return {
-                name: widened(each) for name, each in starts.items() if not torch.equal(each, named[name])
+                name: at_least_float32(each)
+                for name, each in starts.items()
+                if not torch.equal(each, named[name])
             }
 
         parameters = {name: p for name, p in model.named_parameters() if p.is_floating_point()}
         self.start = changed(parameters)
-        self.end = {name: widened(parameters[name].detach()).clone() for name in self.start}
+        self.end = {name: at_least_float32(parameters[name].detach()).clone() for name in self.start}
         self.parameters: dict[str, Tensor] = {name: parameters[name] for name in self.start}
         buffers = {name: b for name, b in model.named_buffers() if b.is_floating_point()}
         self._buffers = {
             name: (start, buffers[name].to(start, copy=True)) for name, start in changed(buffers).items()
         }
         self._model, self.place = model, 1.0
-        self.end_norm = math.hypot(*(widened(each.detach()).norm().item() for each in parameters.values()))
+        self.end_norm = math.hypot(
+            *(at_least_float32(each.detach()).norm().item() for each in parameters.values())
+        )
         count = sum(each.numel() for each in parameters.values())
         self.moving_share = sum(each.numel() for each in self.end.values()) / count
 
@@ -52,7 +56,7 @@ class Ends:
     def _load(self, tensors: Iterable[Tensor], at: float) -> None:
         for parameter, tensor in zip(self.parameters.values(), tensors, strict=True):
             parameter.copy_(tensor.to_dense())
-        _moves.intend(self.parameters.values())
+        mutation.allow(self.parameters.values())
         self.place = at
         for name, (start, end) in self._buffers.items():
             self._model.get_buffer(name).copy_(start.lerp(end, at))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from avalanche_subspace._flat import cast_like, flatten, in_double
+from avalanche_subspace.core.tensors import cast_like, flatten, to_float64
 from avalanche_subspace.paths.base import Path
 
 
@@ -41,7 +41,7 @@ class FourierPath(Path):
     def coefficient_gradient(self, at: float, weight_gradient: Tensor) -> Tensor:
         pairs = zip(self._ends.split(self._sizes, dim=1), weight_gradient.split(self._sizes), strict=True)
         inner = torch.stack([ends @ gradient for ends, gradient in pairs], dim=1)
-        return in_double(inner)[:, :, None] * self._waves(at)[:, None, :]
+        return to_float64(inner)[:, :, None] * self._waves(at)[:, None, :]
 
     def step(self, gradient: Tensor, lr: float, weight_decay: float = 0.0) -> None:
         direction = gradient + weight_decay * self.coefficients

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.paths.base import Path
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Literal, get_args, get_type_hints
 
-from avalanche_subspace._checks import check_choice, check_counts, check_range
+from avalanche_subspace.core.checks import check_choice, check_counts, check_range
 
 Family = Literal["fourier", "line", "chain", "bezier", "bezier2", "simplex", "curvature"]
 RadiusUnit = Literal["relative", "absolute"]

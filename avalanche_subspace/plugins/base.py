@@ -8,12 +8,12 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import widened
-from avalanche_subspace._state import Arguments, PlainState
-from avalanche_subspace._weights import are_built
-from avalanche_subspace.host.objective import StrategyObjective
-from avalanche_subspace.host.strategy import Strategy
-from avalanche_subspace.host.support import Need, refuse_unsupported
+from avalanche_subspace.core.state import Arguments, PlainState
+from avalanche_subspace.core.tensors import at_least_float32
+from avalanche_subspace.core.weights import are_initialised
+from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
+from avalanche_subspace.hosts.avalanche.support import Need, refuse_unsupported
 
 
 class Adapter(PlainState, SupervisedPlugin):
@@ -90,5 +90,9 @@ def objective_of(strategy: Strategy, train_arguments: Arguments) -> StrategyObje
 
 
 def _fingerprint(model: nn.Module) -> Tensor:
-    sums = [widened(parameter.detach()).sum() for parameter in model.parameters() if are_built([parameter])]
+    sums = [
+        at_least_float32(parameter.detach()).sum()
+        for parameter in model.parameters()
+        if are_initialised([parameter])
+    ]
     return torch.stack([total.to(sums[0]) for total in sums]).cpu() if sums else torch.zeros(0)

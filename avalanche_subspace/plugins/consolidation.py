@@ -3,14 +3,14 @@
 from dataclasses import asdict
 from typing import Any
 
-from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._weights import Patterns
-from avalanche_subspace.curvature.kronecker.lowrank import RANK
-from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
-from avalanche_subspace.host.objective import StrategyObjective
-from avalanche_subspace.host.strategy import Strategy
+from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.weights import Patterns
+from avalanche_subspace.curvature.factors import RANK
+from avalanche_subspace.hosts.avalanche.faults import request_final_evaluation, run_before_consumers
+from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
+from avalanche_subspace.methods.consolidation import Consolidation
 from avalanche_subspace.plugins.filtering import FilteringPlugin
-from avalanche_subspace.steps.consolidation import Consolidation
 
 
 class ConsolidationPlugin(FilteringPlugin):

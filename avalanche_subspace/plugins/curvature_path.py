@@ -4,19 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
-from avalanche_subspace._checks import check_range
-from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._state import Saved
-from avalanche_subspace._weights import Patterns, as_patterns
-from avalanche_subspace.curvature.kronecker import factors, measuring
-from avalanche_subspace.curvature.kronecker.lowrank import RANK
-from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
-from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.core.checks import check_range
+from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.weights import Patterns, as_patterns
+from avalanche_subspace.curvature import blocks_old as factors
+from avalanche_subspace.curvature.estimation import request as measuring
+from avalanche_subspace.curvature.factors import RANK
+from avalanche_subspace.hosts.avalanche.faults import request_final_evaluation, run_before_consumers
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, naming_the_step, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
+from avalanche_subspace.methods.merge.interpolation import DAMPING
+from avalanche_subspace.methods.merge.sequential import Kind, Stream
 from avalanche_subspace.paths.ends import snapshot
-from avalanche_subspace.paths.quadratic import DAMPING
-from avalanche_subspace.paths.sequence import Kind, Stream
 from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 
@@ -113,12 +114,12 @@ class CurvaturePathPlugin(Adapter):
         return Stream(self.curvature, self.damping, self.samples, self.rank, self.parameters)
 
     def _check(self, strategy: Strategy) -> None:
-        measuring.check_room(
+        measuring.check_memory(
             AvalancheWeights(strategy.model), self.parameters, type(self).__name__, self.rank
         )
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         return {"kept": self._kept, "experiences": self._experiences, "start": self._start}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._kept, self._experiences, self._start = data["kept"], data["experiences"], data["start"]

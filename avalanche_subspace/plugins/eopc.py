@@ -7,27 +7,22 @@ from typing import Any, Literal
 from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
 
-from avalanche_subspace._checks import check_choice, check_counts, refuse_unused
-from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._state import Arguments, Saved
-from avalanche_subspace.host.exemplars import Exemplars
-from avalanche_subspace.host.faults import request_final_evaluation, run_before_consumers
-from avalanche_subspace.host.labels import Class, classes_of
-from avalanche_subspace.host.replay import check_classifies, find_memory
-from avalanche_subspace.host.strategy import Strategy, measuring, publish
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.core.checks import check_choice, check_counts, refuse_unused
+from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.state import Arguments, StateDict
+from avalanche_subspace.hosts.avalanche.exemplars import Exemplars
+from avalanche_subspace.hosts.avalanche.faults import request_final_evaluation, run_before_consumers
+from avalanche_subspace.hosts.avalanche.labels import Class, classes_of
+from avalanche_subspace.hosts.avalanche.replay import check_classifies, find_memory
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, measuring, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
+from avalanche_subspace.methods.eopc.budget import MOST_EPOCHS
+from avalanche_subspace.methods.eopc.connect import Outcome, connect
 from avalanche_subspace.paths.base import Path
-from avalanche_subspace.paths.budget import MOST_EPOCHS
 from avalanche_subspace.paths.ends import Ends, snapshot
-from avalanche_subspace.paths.eopc import Outcome, connect
 from avalanche_subspace.paths.pictures import Landscape
-from avalanche_subspace.paths.settings import (
-    RECIPES,
-    PathSettings,
-    recipe_for,
-    with_settings,
-)
+from avalanche_subspace.paths.settings import RECIPES, PathSettings, recipe_for, with_settings
 from avalanche_subspace.plugins.base import Adapter
 from avalanche_subspace.plugins.filtering import FilteringPlugin
 
@@ -199,10 +194,10 @@ class EOPCPlugin(Adapter):
         names = inspect.signature(EOPCPlugin).parameters
         return {name: getattr(self, name) for name in names if name != "recipe"}
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         seen = [list(label) for label in sorted(self._seen)]
         return {"seen": seen, "start": self._start, "trained": self._trained}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._seen = {(task, label) for task, label in data["seen"]}
         self._start, self._trained = data["start"], data["trained"]

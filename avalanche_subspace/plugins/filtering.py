@@ -5,19 +5,19 @@ from typing import Any, ClassVar
 from avalanche.training.plugins import CWRStarPlugin
 from torch import nn
 
-from avalanche_subspace._checks import check_counts
-from avalanche_subspace._state import Saved
-from avalanche_subspace._weights import Patterns, as_patterns
-from avalanche_subspace.batches.loaders import Data, Forward
-from avalanche_subspace.curvature.kronecker.curvature import Curvature
-from avalanche_subspace.host.faults import has_plugin
-from avalanche_subspace.host.objective import StrategyObjective
-from avalanche_subspace.host.strategy import Strategy, naming_the_step, publish
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core.data.loaders import Data, Forward
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.weights import Patterns, as_patterns
+from avalanche_subspace.curvature.curvature import Curvature
+from avalanche_subspace.hosts.avalanche.faults import has_plugin
+from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, naming_the_step, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
+from avalanche_subspace.methods.filtering import FilteringMethod
+from avalanche_subspace.methods.optimizers import refuse_second_weights
 from avalanche_subspace.plugins.base import Adapter, objective_of
-from avalanche_subspace.steps.filtering import FilteringMethod
-from avalanche_subspace.steps.optimizers import refuse_second_weights
 
 
 class FilteringPlugin(Adapter):
@@ -33,7 +33,7 @@ class FilteringPlugin(Adapter):
         self.parameters = as_patterns(parameters)
         self.freeze_statistics = freeze_statistics
         self.treatment: dict[str, str] = {}
-        self._state: Saved = {}
+        self._state: StateDict = {}
         self._method: FilteringMethod | None = None
         self._frozen: list[nn.Module] = []
 
@@ -120,10 +120,10 @@ class FilteringPlugin(Adapter):
             {key: value for key, value in method.state_dict().items() if key not in ("version", "method")}
         )
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         if self._method:  # Within an experience, it knows where that began.
             self._keep(self._method)
         return self._state
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._state, self.treatment = data, data.get("treatment", {})

@@ -7,21 +7,21 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from avalanche_subspace._checks import check_counts
-from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._state import Saved
-from avalanche_subspace.batches.loaders import LoaderObjective
-from avalanche_subspace.batches.losses import loss_terms, mean_loss
-from avalanche_subspace.batches.sampling import batches_of, read_seeded
-from avalanche_subspace.curvature.kronecker.lowrank import RANK
-from avalanche_subspace.host.faults import copy_model
-from avalanche_subspace.host.objective import StrategyObjective
-from avalanche_subspace.host.strategy import Strategy, borrowed, publish, team_of
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
-from avalanche_subspace.paths.account.explain import account_of
-from avalanche_subspace.paths.account.picture import layers_picture
-from avalanche_subspace.paths.account.result import Account
+from avalanche_subspace.analysis.attribution.explain import account_of
+from avalanche_subspace.analysis.attribution.picture import layers_picture
+from avalanche_subspace.analysis.attribution.result import Account
+from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core.data.loaders import LoaderObjective
+from avalanche_subspace.core.data.losses import loss_terms, mean_loss
+from avalanche_subspace.core.data.sampling import batches_of, read_seeded
+from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.curvature.factors import RANK
+from avalanche_subspace.hosts.avalanche.faults import copy_model
+from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed, process_group_of, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.plugins.base import Adapter
 
 
@@ -86,7 +86,7 @@ class ForgettingPlugin(Adapter):
                     _criterion(strategy),
                     self.rank,
                     partial(_forward, strategy),
-                    team_of(strategy),
+                    process_group_of(strategy),
                 )
                 self._log(strategy, self.account)
             data = StrategyObjective(strategy, kwargs, strategy.experience.dataset.eval())
@@ -102,7 +102,7 @@ class ForgettingPlugin(Adapter):
                 self._batches,
                 partial(_forward, strategy),
                 _criterion(strategy),
-                team_of(strategy),
+                process_group_of(strategy),
             )
             return mean_loss(old, loss_terms(old, 2 * old.population * old.row_size, 0))
 
@@ -121,10 +121,10 @@ class ForgettingPlugin(Adapter):
         publish(strategy, self, named, experience)
         publish(strategy, self, {"Forgetting/rise": account.total}, strategy.clock.train_iterations)
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         return {"batches": self._batches, "by_layer": self._by_layer, "start": self._start}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._batches, self._by_layer, self._start = data["batches"], data["by_layer"], data["start"]
 
 

@@ -11,25 +11,24 @@ from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import JointTraining
 from torch import Tensor
 
-from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace._state import Arguments, Saved
-from avalanche_subspace.batches.outputs import logits_of
+from avalanche_subspace.core.data.outputs import MASKED_LOGIT, logits_of
+from avalanche_subspace.core.isolation import private_randomness
+from avalanche_subspace.core.state import Arguments, StateDict
 from avalanche_subspace.heads.gaussians import Gaussians
-from avalanche_subspace.heads.scoring import UNSEEN
-from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.faults import (
+from avalanche_subspace.hosts.avalanche.batches import read_batch
+from avalanche_subspace.hosts.avalanche.faults import (
     request_final_evaluation,
     run_before_evaluation,
     runnable_nearest_mean,
 )
-from avalanche_subspace.host.labels import class_ids
-from avalanche_subspace.host.replay import find_memory
-from avalanche_subspace.host.strategy import Strategy, borrowed, naming_the_step, publish
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.hosts.avalanche.labels import class_ids
+from avalanche_subspace.hosts.avalanche.replay import find_memory
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed, naming_the_step, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
+from avalanche_subspace.methods.gaussian_head import GaussianHead, Labelled, among
 from avalanche_subspace.models.incremental import IncrementalNetwork
 from avalanche_subspace.plugins.base import Adapter
-from avalanche_subspace.steps.gaussian_head import GaussianHead, Labelled, among
 
 
 class GaussianHeadPlugin(Adapter):
@@ -58,7 +57,7 @@ class GaussianHeadPlugin(Adapter):
     def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:
         super().__init__()
         self.layer, self.carry = layer, carry
-        self._state: Saved | None = None
+        self._state: StateDict | None = None
         self._classes: list[int] | None = None
         self._is_training = False
 
@@ -167,10 +166,10 @@ class GaussianHeadPlugin(Adapter):
             tasks = [torch.zeros_like(batch[1])] * (len(batch) == 2)  # iCaRL's memory has none.
             yield partial(run, [*batch, *tasks]), batch[1]
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         return {"state": self._state, "classes": self._classes}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self._state, self._classes = data["state"], data["classes"]
 
 
@@ -182,7 +181,9 @@ class _Among:
         allowed = among(logits_of(logits), {*self._classes, *labels.tolist()})
         if not getattr(self.inner, "label_smoothing", 0):
             return self.inner(allowed, labels)
-        columns = (allowed > UNSEEN).any(dim=0).nonzero()[:, 0]  # Smoothing would reward the masked classes.
+        columns = (
+            (allowed > MASKED_LOGIT).any(dim=0).nonzero()[:, 0]
+        )  # Smoothing would reward the masked classes.
         return self.inner(allowed[:, columns], torch.searchsorted(columns, labels))
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from avalanche_subspace._weights import Patterns
+from avalanche_subspace.core.weights import Patterns
+from avalanche_subspace.methods.gpm import GPM, as_thresholds
 from avalanche_subspace.plugins.filtering import FilteringPlugin
-from avalanche_subspace.steps.gpm import GPM, as_thresholds
 
 
 class GPMPlugin(FilteringPlugin):

@@ -2,18 +2,18 @@
 
 from typing import Any, Literal
 
-from avalanche_subspace._isolation import derived_seed
-from avalanche_subspace._state import Saved
-from avalanche_subspace._weights import Patterns, as_patterns
+from avalanche_subspace.core.isolation import derived_seed
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.weights import Patterns, as_patterns
 from avalanche_subspace.curvature import Subspace
 from avalanche_subspace.curvature.hessian import sampling
 from avalanche_subspace.curvature.hessian.operator import SamplerState
-from avalanche_subspace.host.strategy import Strategy, naming_the_step
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, naming_the_step
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
+from avalanche_subspace.methods.optimizers import refuse_second_weights
+from avalanche_subspace.methods.projection import SolverChoice, SubspaceProjection, checked_solver
 from avalanche_subspace.plugins.base import Adapter, objective_of
-from avalanche_subspace.steps.optimizers import refuse_second_weights
-from avalanche_subspace.steps.projection import SolverChoice, SubspaceProjection, checked_solver
 
 
 class SubspaceProjectionPlugin(Adapter):
@@ -92,11 +92,11 @@ class SubspaceProjectionPlugin(Adapter):
     def _meet_new_model(self) -> None:
         self.basis = None
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         hessians = self._method and self._method.hessians
         sampler = hessians.state_dict() if hessians else self._resumed
         return {"basis": sampling.save_basis(self.basis), "sampler": sampler}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self.basis = sampling.load_basis(data["basis"])
         self._resumed = data["sampler"]

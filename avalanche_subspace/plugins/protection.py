@@ -2,11 +2,11 @@
 
 from typing import Any, Literal
 
-from avalanche_subspace._weights import Patterns
-from avalanche_subspace.curvature.kronecker.lowrank import RANK
-from avalanche_subspace.host.strategy import Strategy
+from avalanche_subspace.core.weights import Patterns
+from avalanche_subspace.curvature.factors import RANK
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
+from avalanche_subspace.methods.protection import Protection, check_settings
 from avalanche_subspace.plugins.filtering import FilteringPlugin
-from avalanche_subspace.steps.protection import Protection, check_settings
 
 
 class SubspaceProtectionPlugin(FilteringPlugin):

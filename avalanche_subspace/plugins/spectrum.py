@@ -4,17 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
-from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._isolation import derived_seed
-from avalanche_subspace._state import Arguments, Saved
-from avalanche_subspace._weights import Patterns, as_patterns
+from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.isolation import derived_seed
+from avalanche_subspace.core.state import Arguments, StateDict
+from avalanche_subspace.core.weights import Patterns, as_patterns
 from avalanche_subspace.curvature import Subspace
 from avalanche_subspace.curvature.hessian import krylov, sampling, spectrum
 from avalanche_subspace.curvature.hessian.operator import SamplerState
 from avalanche_subspace.curvature.hessian.subspace import blockwise_overlap
-from avalanche_subspace.host.strategy import Strategy, is_online, naming_the_step, publish
-from avalanche_subspace.host.support import Need
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, is_online, naming_the_step, publish
+from avalanche_subspace.hosts.avalanche.support import Need
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.plugins.base import Adapter, objective_of
 from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin
 
@@ -128,7 +128,7 @@ class HessianSpectrumPlugin(Adapter):
 
     def _check(self, strategy: Strategy) -> None:
         held = krylov.vectors_held(2 * self.k) + 3 * self.k
-        sampling.check_room(AvalancheWeights(strategy.model), self._patterns(strategy), self.k, held)
+        sampling.check_memory(AvalancheWeights(strategy.model), self._patterns(strategy), self.k, held)
 
     def _meet_new_model(self) -> None:
         self.basis, self._first_bases = None, {}
@@ -181,12 +181,12 @@ class HessianSpectrumPlugin(Adapter):
             if name in first
         }
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         sampler = self._hessians.state_dict() if self._hessians else self._resumed
         basis = sampling.save_basis(self.basis)
         return {"basis": basis, "first_bases": self._first_bases, "sampler": sampler}
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         self.basis = sampling.load_basis(data["basis"])
         self._resumed = data["sampler"]
         self._first_bases = data["first_bases"]

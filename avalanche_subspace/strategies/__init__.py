@@ -1,6 +1,6 @@
 """Class-incremental strategies that Avalanche lacks: three with replay, and three on frozen features."""
 
-from avalanche_subspace.host.faults import repair_checkpoints
+from avalanche_subspace.hosts.avalanche.faults import repair_checkpoints
 from avalanche_subspace.strategies.aanet import AANet
 from avalanche_subspace.strategies.dytox import DyTox
 from avalanche_subspace.strategies.frozen import FeCAM, NearestMean, StreamingLDA

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from avalanche_subspace._checks import check_range
-from avalanche_subspace._isolation import frozen
-from avalanche_subspace.host.strategy import publish
+from avalanche_subspace.core.checks import check_range
+from avalanche_subspace.core.isolation import evaluation_mode
+from avalanche_subspace.hosts.avalanche.strategy import publish
 from avalanche_subspace.strategies.podnet import PODNet
 
 MOMENTUM, WEIGHT_DECAY = 0.9, 5e-4
@@ -53,7 +53,7 @@ class AANet(PODNet):
         balanced = memory.concat(data.subset(torch.randperm(len(data))[:count].tolist()))
         for x, labels, *_ in self._batches(balanced, shuffle=True):
             # Inside, the buffers are copies, so the real shares never need a gradient.
-            with frozen(model):
+            with evaluation_mode(model):
                 shares = model.stable_share.requires_grad_()
                 scores = self._run_fast(model, x).scores
                 loss = F.cross_entropy(model.scale * scores, model.columns(labels))

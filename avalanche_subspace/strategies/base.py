@@ -15,15 +15,15 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.plugins.evaluation import default_evaluator
 from torch import Tensor, nn
 
-from avalanche_subspace import _moves
-from avalanche_subspace._checks import check_choice, check_counts
-from avalanche_subspace._flat import flatten
-from avalanche_subspace._isolation import derived_seed, frozen, private_randomness
-from avalanche_subspace._precision import fast_dtype
-from avalanche_subspace._progress import with_progress
-from avalanche_subspace.host.faults import request_final_evaluation
-from avalanche_subspace.host.labels import class_ids
-from avalanche_subspace.host.strategy import position, publish, team_of
+from avalanche_subspace.core import mutation
+from avalanche_subspace.core.checks import check_choice, check_counts
+from avalanche_subspace.core.isolation import derived_seed, evaluation_mode, private_randomness
+from avalanche_subspace.core.precision import fast_dtype
+from avalanche_subspace.core.progress import with_progress
+from avalanche_subspace.core.tensors import flatten
+from avalanche_subspace.hosts.avalanche.faults import request_final_evaluation
+from avalanche_subspace.hosts.avalanche.labels import class_ids
+from avalanche_subspace.hosts.avalanche.strategy import position, process_group_of, publish
 from avalanche_subspace.models.incremental import IncrementalNetwork, Outputs
 from avalanche_subspace.strategies.epochs import AfterTrainingExp, ResumableStrategy, without_gradients
 from avalanche_subspace.strategies.herding import class_means, cosines_to_means, herd
@@ -234,7 +234,7 @@ class ExemplarStrategy(ResumableStrategy):
         outputs, self._outputs = self._outputs, None
         if self.teacher is not None and outputs is not None:
             # With several processes, the outputs are those of this one's rows.
-            self.loss += team_of(self).mean_by_rows(
+            self.loss += process_group_of(self).sharded_mean(
                 self.model, partial(self._distil, outputs), self.mb_x, self.mb_y
             )
         super()._before_backward(**kwargs)
@@ -257,14 +257,14 @@ class ExemplarStrategy(ResumableStrategy):
         with without_gradients(p for p in self.model.parameters() if id(p) not in tuned):
             for x, labels, *_ in self._batches(self.replay_memory(), shuffle=True):
                 self.optimizer.zero_grad()
-                scores = team_of(self).by_rows(
+                scores = process_group_of(self).run_sharded(
                     self.model, lambda rows: self._run_fast(self.model, rows).scores, x
                 )
                 self.loss = self._classification(scores, self.model.columns(labels))
                 self.backward()
                 self.optimizer_step()
                 losses.append(self.loss.detach())
-        _moves.intend(self._finetuned())
+        mutation.allow(self._finetuned())
         step = (self.clock.train_exp_counter - 1) * self.finetune_epochs + self.epochs_done - self.main_epochs
         publish(self, self, {"Finetune/loss": torch.stack(losses).mean().item()}, step)
 
@@ -309,17 +309,29 @@ class ExemplarStrategy(ResumableStrategy):
 
     def _batches(self, dataset: Any, *, shuffle: bool = False) -> Batches:
         size = self.train_mb_size if shuffle else self.eval_mb_size
-        return Batches(dataset, size, self.device, shuffle, workers=self.num_workers, team=team_of(self))
+        return Batches(
+            dataset,
+            size,
+            self.device,
+            shuffle,
+            workers=self.num_workers,
+            process_group=process_group_of(self),
+        )
 
     @torch.no_grad()
     def _features(self, dataset: Any, *, mirrored: bool = False) -> tuple[Tensor, Tensor]:
         """Those of every sample, and the labels."""
         features, labels = [], []
-        with frozen(self.model), private_randomness(derived_seed("features", self.clock.train_exp_counter)):
+        with (
+            evaluation_mode(self.model),
+            private_randomness(derived_seed("features", self.clock.train_exp_counter)),
+        ):
             for x, y, *_ in with_progress(self._batches(dataset), "Features"):
                 x = x.flip(-1) if mirrored else x
                 features.append(
-                    team_of(self).by_rows(self.model, lambda rows: self.model(rows, details=True).features, x)
+                    process_group_of(self).run_sharded(
+                        self.model, lambda rows: self.model(rows, details=True).features, x
+                    )
                 )
                 labels.append(y)
         if not (joined := torch.cat(features)).isfinite().all():

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from avalanche_subspace._checks import check_counts, check_range
+from avalanche_subspace.core.checks import check_counts, check_range
 from avalanche_subspace.models import DyToxTransformer
 from avalanche_subspace.models.incremental import Outputs
 from avalanche_subspace.strategies import losses

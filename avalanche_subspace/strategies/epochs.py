@@ -8,10 +8,10 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training.templates import SupervisedTemplate
 from torch import Tensor
 
-from avalanche_subspace import _migration
-from avalanche_subspace._checks import check_counts
-from avalanche_subspace._state import STATE_VERSION, Saved, check_version
-from avalanche_subspace.host.labels import class_ids
+from avalanche_subspace.core import migration
+from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core.state import STATE_VERSION, StateDict, check_version
+from avalanche_subspace.hosts.avalanche.labels import class_ids
 
 
 class ResumableStrategy(SupervisedTemplate):
@@ -42,9 +42,9 @@ class ResumableStrategy(SupervisedTemplate):
             self._epochs_allowed = None
         return not self._classes_in_progress
 
-    def __setstate__(self, state: Saved) -> None:
+    def __setstate__(self, state: StateDict) -> None:
         check_version(self, state["_state_version"])
-        self.__dict__.update(_migration.strategy(state))
+        self.__dict__.update(migration.strategy(state))
 
     def _begin_experience(self, classes: list[int], **kwargs: Any) -> None:
         self._classes_in_progress = classes

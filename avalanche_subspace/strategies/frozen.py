@@ -7,8 +7,8 @@ from avalanche.models import MultiTaskModule
 from avalanche.training import Naive
 from torch import Tensor, nn
 
-from avalanche_subspace._checks import check_range
-from avalanche_subspace._isolation import frozen, private_randomness
+from avalanche_subspace.core.checks import check_range
+from avalanche_subspace.core.isolation import evaluation_mode, private_randomness
 from avalanche_subspace.strategies.frozen_heads import ClassMeans, OwnCovariances, SharedCovariance
 from avalanche_subspace.strategies.loading import Batches
 
@@ -43,7 +43,7 @@ class FrozenStrategy(Naive):
         if not len(model.head.counts) and any(p.requires_grad for p in model.features.parameters()):
             super()._train_exp(experience, eval_streams, **kwargs)
         batches = Batches(experience.dataset.eval(), self.eval_mb_size, self.device, shuffle=True)
-        with torch.no_grad(), frozen(model.features), private_randomness(0):
+        with torch.no_grad(), evaluation_mode(model.features), private_randomness(0):
             model.head.learn((model.features(x).float(), y) for x, y, *_ in batches)
 
 

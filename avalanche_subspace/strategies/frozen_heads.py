@@ -8,7 +8,7 @@ from avalanche.models import FeCAMClassifier
 from avalanche.training import supervised
 from torch import Tensor
 
-from avalanche_subspace._flat import cast_like, grown, in_double
+from avalanche_subspace.core.tensors import cast_like, to_float64, zero_padded
 from avalanche_subspace.heads.scoring import StatisticsHead, by_class_id
 
 
@@ -29,8 +29,8 @@ class ClassMeans(StatisticsHead):
 
     def learn(self, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
         for features, labels in batches:
-            self.counts = grown(self.counts, [max(len(self.counts), int(labels.max()) + 1)])
-            self.means = grown(self.means, (len(self.counts), features.shape[1]))
+            self.counts = zero_padded(self.counts, [max(len(self.counts), int(labels.max()) + 1)])
+            self.means = zero_padded(self.means, (len(self.counts), features.shape[1]))
             self._add(features, labels)
 
     def _add(self, features: Tensor, labels: Tensor) -> None:
@@ -63,10 +63,10 @@ class SharedCovariance(ClassMeans):
             supervised.StreamingLDA.fit(self, row, label)
 
     def _scores(self, features: Tensor, seen: Tensor) -> Tensor:
-        covariance = (1 - self.shrinkage) * in_double(self.Sigma) + self.shrinkage * torch.eye(
+        covariance = (1 - self.shrinkage) * to_float64(self.Sigma) + self.shrinkage * torch.eye(
             len(self.Sigma)
         )
-        weights = cast_like(torch.linalg.solve(covariance, in_double(self.means[seen].T)), features)
+        weights = cast_like(torch.linalg.solve(covariance, to_float64(self.means[seen].T)), features)
         return features @ weights - (self.means[seen].T * weights).sum(dim=0) / 2
 
 
@@ -89,7 +89,7 @@ class OwnCovariances(ClassMeans):
     def _add(self, features: Tensor, labels: Tensor) -> None:
         features, self._precisions = self._transformed(features), {}
         if len(self.scatters) < len(self.means):
-            self.scatters = grown(self.scatters, (*self.means.shape, features.shape[1]))
+            self.scatters = zero_padded(self.scatters, (*self.means.shape, features.shape[1]))
         before = features - self.means[labels]
         self._average(features, labels)
         for label in labels.unique().tolist():
@@ -99,7 +99,7 @@ class OwnCovariances(ClassMeans):
 
     def _precision(self, label: int) -> Tensor:
         if label not in self._precisions:
-            scatter = in_double(self.scatters[label])
+            scatter = to_float64(self.scatters[label])
             shrink = FeCAMClassifier(shrink1=self.shrinkage, shrink2=self.shrinkage).apply_cov_transforms
             covariance = shrink({0: scatter})[0] if self.counts[label] > 1 else scatter * torch.nan
             covariance = covariance if _is_positive(covariance) else torch.eye(len(scatter)).double()

@@ -6,15 +6,15 @@ from sklearn.cluster import KMeans
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from avalanche_subspace._flat import in_double
-from avalanche_subspace.heads.scoring import UNSEEN
+from avalanche_subspace.core.data.outputs import MASKED_LOGIT
+from avalanche_subspace.core.tensors import to_float64
 
 MAX_PICKS = 1000
 
 
 def herd(features: Tensor, count: int) -> list[int]:
     """Up to ``count`` distinct rows, in an order whose running mean follows that of all unit features."""
-    units = F.normalize(in_double(features), dim=1)
+    units = F.normalize(to_float64(features), dim=1)
     mean, count = units.mean(dim=0), min(count, len(units))
     target, picked = mean, dict[int, None]()
     for _ in range(MAX_PICKS):
@@ -44,7 +44,7 @@ def cluster_centres(features: Tensor, count: int) -> Tensor:
 
 def cosines_to_means(features: Tensor, means: Tensor | None, classes: int) -> Tensor:
     """In the middle of an experience, its own classes have no mean yet."""
-    cosines = features.new_full((len(features), classes), UNSEEN)
+    cosines = features.new_full((len(features), classes), MASKED_LOGIT)
     if means is not None:
         cosines[:, : len(means)] = F.normalize(features[:, : means.shape[1]], dim=1) @ means.T
     return cosines

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.core.isolation import private_randomness
 
 _idle: defaultdict[tuple[int, bool], list[DataLoader[Any]]] = defaultdict(list)
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from avalanche_subspace._isolation import derived_seed
-from avalanche_subspace.host.batches import is_batchable, read_batch
-from avalanche_subspace.parallel import ALONE, Team
+from avalanche_subspace.core.isolation import derived_seed
+from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup
+from avalanche_subspace.hosts.avalanche.batches import is_batchable, read_batch
 from avalanche_subspace.strategies.loader_pool import read_in_pool
 
 
@@ -28,7 +28,7 @@ class Batches:
     shuffle: bool = False
     repeats: int = 1
     workers: int = 0
-    team: Team = ALONE
+    process_group: ProcessGroup = SINGLE_PROCESS
 
     def __len__(self) -> int:
         return -(-len(self.dataset) // self.size)
@@ -37,18 +37,20 @@ class Batches:
         count = len(self.dataset)
         order = torch.randperm(count) if self.shuffle else torch.arange(count)
         groups = order.repeat_interleave(self.repeats)[:count].split(self.size)
-        if (team := self.team).size > 1 and self.workers and not is_batchable(self.dataset):
-            return self._read_together(groups, team)
+        if (process_group := self.process_group).size > 1 and self.workers and not is_batchable(self.dataset):
+            return self._read_together(groups, process_group)
         return map(self._on_device, self._read(groups))
 
     def _on_device(self, batch: Sequence[Tensor]) -> list[Tensor]:
         return [part.to(self.device, non_blocking=True) for part in batch]
 
-    def _read_together(self, groups: Sequence[Tensor], team: Team) -> Iterator[list[Tensor]]:
+    def _read_together(self, groups: Sequence[Tensor], process_group: ProcessGroup) -> Iterator[list[Tensor]]:
         """Decoding files is slower than sending them, so each process reads its share of each batch."""
-        shares = [team.share_of(group) if team.rank < len(group) else group[:1] for group in groups]
-        for group, batch in zip(groups, self._read(shares, team.rank), strict=True):
-            yield [team.joined(part, len(group)) for part in self._on_device(batch)]
+        shares = [
+            process_group.shard(group) if process_group.rank < len(group) else group[:1] for group in groups
+        ]
+        for group, batch in zip(groups, self._read(shares, process_group.rank), strict=True):
+            yield [process_group.joined(part, len(group)) for part in self._on_device(batch)]
 
     def _read(self, groups: Sequence[Tensor], process: int = 0) -> Any:
         if is_batchable(self.dataset) or not self.workers:

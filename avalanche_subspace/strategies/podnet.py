@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_subspace._checks import check_range
-from avalanche_subspace._isolation import derived_seed, private_randomness
+from avalanche_subspace.core.checks import check_range
+from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.models import PODResNet
 from avalanche_subspace.models.incremental import Outputs
 from avalanche_subspace.strategies import losses

@@ -24,10 +24,10 @@ from curvlinops import HessianLinearOperator
 from scipy.sparse.linalg import LinearOperator, eigsh, lobpcg
 from torch import Tensor, nn
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.curvature import HessianSampler, Lanczos, Subspace, Tracker
 from avalanche_subspace.curvature.hessian import krylov
-from avalanche_subspace.host.batches import read_batch
+from avalanche_subspace.hosts.avalanche.batches import read_batch
 from avalanche_subspace.models import CNN, MLP
 from benchmarks.common import measured, run_studies, seconds
 

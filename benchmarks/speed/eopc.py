@@ -20,8 +20,8 @@ from avalanche_subspace import EOPCPlugin
 from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import build_streams
-from avalanche_subspace.host.batches import whole_batch_loading
-from avalanche_subspace.host.faults import with_dataset
+from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
+from avalanche_subspace.hosts.avalanche.faults import with_dataset
 from benchmarks.common import run_studies, seconds
 from benchmarks.pairs import CPU, compare, podnet_pairs, settings
 

@@ -16,7 +16,7 @@ from torchvision.models import resnet18
 from avalanche_subspace import Protection
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import build_streams
-from avalanche_subspace.host.faults import with_dataset
+from avalanche_subspace.hosts.avalanche.faults import with_dataset
 from benchmarks.common import run_studies, seconds
 from benchmarks.pairs import settings
 

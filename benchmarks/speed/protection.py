@@ -13,7 +13,7 @@ from avalanche.training import Naive
 from avalanche.training.plugins import EvaluationPlugin
 
 from avalanche_subspace import CurvaturePathPlugin, GPMPlugin, SubspaceProtectionPlugin
-from avalanche_subspace.host.batches import whole_batch_loading
+from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
 from avalanche_subspace.models import MLP
 from benchmarks.common import run_studies, seconds
 

@@ -21,7 +21,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.training import Naive, Replay
 
 from avalanche_subspace.experiments.config.yaml_files import dump_yaml
-from avalanche_subspace.host.batches import whole_batch_loading
+from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
 from avalanche_subspace.models import CNN, MLP
 from benchmarks.common import run_studies, seconds
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from avalanche_subspace import Consolidation, CurvaturePath, Protection
-from avalanche_subspace._precision import fast_dtype
+from avalanche_subspace.core.precision import fast_dtype
 from avalanche_subspace.huggingface import own_text
 
 MODEL, LAYERS = "distilbert/distilgpt2", ["c_attn", "c_proj", "c_fc"]

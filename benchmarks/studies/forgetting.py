@@ -24,10 +24,10 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from avalanche_subspace import explain_forgetting, hessian_spectrum
-from avalanche_subspace.batches.outputs import logits_of
+from avalanche_subspace.core.data.outputs import logits_of
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.streams import build_streams
-from avalanche_subspace.host.batches import read_batch, whole_batch_loading
+from avalanche_subspace.hosts.avalanche.batches import read_batch, whole_batch_loading
 from benchmarks.common import run_studies, seconds
 from benchmarks.pairs import settings
 

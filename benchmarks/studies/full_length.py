@@ -22,13 +22,13 @@ from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._isolation import frozen
+from avalanche_subspace.core.isolation import evaluation_mode
 from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
 from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
-from avalanche_subspace.host.batches import whole_batch_loading
-from avalanche_subspace.host.footprint import stored_bytes
+from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
+from avalanche_subspace.hosts.avalanche.footprint import stored_bytes
 from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.strategies import PODNet
 from benchmarks import pairs
@@ -76,7 +76,7 @@ def kept_steps(folder: Path) -> range:
 
 @torch.no_grad()
 def hits(strategy: Any, x: Tensor, y: Tensor) -> Tensor:
-    with frozen(model := strategy.model):
+    with evaluation_mode(model := strategy.model):
         return torch.cat([model(part.to(strategy.device)) for part in x.split(250)]).argmax(dim=1).cpu() == y
 
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._isolation import replaced
-from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.strategy import publish
+from avalanche_subspace.core.isolation import replaced
+from avalanche_subspace.hosts.avalanche.batches import read_batch
+from avalanche_subspace.hosts.avalanche.strategy import publish
 from avalanche_subspace.models.podnet import PODBlock
 from avalanche_subspace.strategies import AANet, PODNet, losses
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
-from avalanche_subspace._flat import flatten, unflatten
+from avalanche_subspace.core.tensors import flatten, unflatten
 from avalanche_subspace.curvature import HessianSampler, Subspace
 
 

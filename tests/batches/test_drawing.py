@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from avalanche_subspace import CurvaturePath, Protection, hessian_spectrum
-from avalanche_subspace.batches.drawing import draw
-from avalanche_subspace.batches.sampling import in_batches
+from avalanche_subspace.core.data.drawing import draw
+from avalanche_subspace.core.data.sampling import in_batches
 from tests.plain import mlp, tiny_gpt2, word_tokenizer
 
 SORTED = torch.arange(10.0).repeat_interleave(1000)[:, None]

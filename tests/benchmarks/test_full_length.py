@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from avalanche_subspace import EOPCPlugin, GaussianHeadPlugin
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.strategies import AANet, PODNet
 from benchmarks.studies import full_length

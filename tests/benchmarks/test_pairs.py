@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from benchmarks.pairs import pairs, settings
 from tests.datasets.test_half_first import write_imagenet
 

@@ -12,7 +12,7 @@ from avalanche_subspace import (
     Protection,
     SubspaceProtectionPlugin,
 )
-from avalanche_subspace.curvature.kronecker import measuring
+from avalanche_subspace.curvature.estimation import request as measuring
 from tests.helpers import network, split_blobs, strategy_for
 from tests.plain import flat, mlp, two_tasks
 

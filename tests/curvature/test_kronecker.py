@@ -3,12 +3,12 @@ import torch
 from torch import nn
 from torch.func import functional_call, jacrev
 
-from avalanche_subspace._weights import Weights
-from avalanche_subspace.batches.objective import Passes
-from avalanche_subspace.curvature.kronecker.curvature import LayerCurvature
-from avalanche_subspace.curvature.kronecker.layers import as_layer, factorable_layers
-from avalanche_subspace.curvature.kronecker.moments import second_moments
-from avalanche_subspace.steps.filters import KroneckerFilter
+from avalanche_subspace.core.data.objective import Passes
+from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.curvature.curvature import LayerCurvature
+from avalanche_subspace.curvature.estimation.moments import second_moments
+from avalanche_subspace.curvature.layers import as_layer, factorable_layers
+from avalanche_subspace.methods.filters import KroneckerFilter
 
 
 def moments_of(model, x, repeats=1):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from avalanche_subspace import Protection
-from avalanche_subspace.curvature.kronecker import lowrank
-from avalanche_subspace.curvature.kronecker.bases import KroneckerMap, eigenbasis, joint_basis
-from avalanche_subspace.curvature.kronecker.layers import as_layer
+from avalanche_subspace.curvature import factors as lowrank
+from avalanche_subspace.curvature.eigenbasis import KroneckerMap, eigenbasis, joint_basis
+from avalanche_subspace.curvature.layers import as_layer
 
 
 def factor(side, compact):

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from avalanche_subspace.datasets import HalfFirstCIFAR100, HalfFirstImageNet
-from avalanche_subspace.host.batches import is_batchable, read_batch
+from avalanche_subspace.hosts.avalanche.batches import is_batchable, read_batch
 from tests.helpers import needs_data
 
 

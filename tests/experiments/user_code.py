@@ -9,7 +9,7 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import MultiHeadClassifier, MultiTaskModule
 from torch import nn
 
-from avalanche_subspace.parallel import users_processes
+from avalanche_subspace.core.parallel import default_process_group
 
 
 class Net(nn.Module):
@@ -81,7 +81,7 @@ class Identical(SupervisedPlugin):
 
     def after_training_iteration(self, strategy, **kwargs):
         state = {name: tensor.tolist() for name, tensor in strategy.model.state_dict().items()}
-        assert all(other == state for other in users_processes().gathered(state))
+        assert all(other == state for other in default_process_group().all_gather_object(state))
 
     after_training_exp = after_training_iteration
 
@@ -94,7 +94,7 @@ class Rows(SupervisedPlugin):
         self.file = file
 
     def before_forward(self, strategy, **kwargs):
-        file = Path(f"{self.file}{users_processes().rank}")
+        file = Path(f"{self.file}{default_process_group().rank}")
 
         def note(_, inputs):
             file.write_text(str(len(inputs[0])))
@@ -113,8 +113,12 @@ class Mishap(SupervisedPlugin):
         self.trigger = Path(trigger)
 
     def before_backward(self, strategy, **kwargs):
-        team = users_processes()
-        if strategy.clock.train_exp_counter == 1 and team.rank == team.size - 1 and self.trigger.exists():
+        process_group = default_process_group()
+        if (
+            strategy.clock.train_exp_counter == 1
+            and process_group.rank == process_group.size - 1
+            and self.trigger.exists()
+        ):
             order = self.trigger.read_text()
             self.trigger.unlink()
             if order == "kill":

@@ -10,8 +10,8 @@ from PIL import Image
 from torch.utils.data import default_collate
 from torchvision import transforms
 
-from avalanche_subspace.host.batches import read_batch, whole_batch_loading
-from avalanche_subspace.host.transforms import batched
+from avalanche_subspace.hosts.avalanche.batches import read_batch, whole_batch_loading
+from avalanche_subspace.hosts.avalanche.transforms import batched
 from tests.helpers import (
     needs_cifar,
     needs_mnist,

@@ -12,8 +12,8 @@ from avalanche.models import FeatureExtractorModel
 from avalanche.training import JointTraining, Naive, Replay, SynapticIntelligence
 from torch import nn
 
-from avalanche_subspace.host import faults
-from avalanche_subspace.host.weights import AvalancheWeights
+from avalanche_subspace.hosts.avalanche import faults
+from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import SIZE, Hooks, network, split_blobs, strategy_for
 

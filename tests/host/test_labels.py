@@ -1,4 +1,4 @@
-from avalanche_subspace.host.labels import class_ids, classes_of
+from avalanche_subspace.hosts.avalanche.labels import class_ids, classes_of
 from tests.helpers import split_blobs
 
 

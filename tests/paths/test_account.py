@@ -7,8 +7,9 @@ from avalanche.training import Replay
 from torch import nn
 
 from avalanche_subspace import ConsolidationPlugin, Curvature, ForgettingPlugin, explain_forgetting
+from avalanche_subspace.analysis.attribution import directions
+from avalanche_subspace.analysis.attribution import integration as line
 from avalanche_subspace.models import MultiHeadMLP
-from avalanche_subspace.paths.account import directions, line
 from tests.experiments.helpers import result, run
 from tests.helpers import SIZE, logged, network, random_state, seed_everything, split_blobs, strategy_for
 from tests.paths.test_curvature_path import fine_tuned

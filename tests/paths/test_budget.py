@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from avalanche_subspace.paths.budget import PLACES, Plan, plan
+from avalanche_subspace.methods.eopc.budget import PLACES, Plan, plan
 from avalanche_subspace.paths.settings import RECIPES, PathSettings
 
 

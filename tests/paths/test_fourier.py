@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble
 from avalanche_subspace.paths.fourier import FourierPath
 

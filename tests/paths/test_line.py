@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from avalanche_subspace._flat import flatten
+from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.paths.ends import Ends, snapshot
 
 

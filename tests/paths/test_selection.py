@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from avalanche_subspace.paths.budget import PLACES
+from avalanche_subspace.methods.eopc.budget import PLACES
+from avalanche_subspace.methods.eopc.selection import Probes, Selection, clear_winner
 from avalanche_subspace.paths.ends import Ends
-from avalanche_subspace.paths.selection import Probes, Selection, clear_winner
 from avalanche_subspace.paths.settings import PathSettings
 
 

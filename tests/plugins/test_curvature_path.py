@@ -8,8 +8,8 @@ from avalanche.training import Replay
 from torch import nn
 
 from avalanche_subspace import CurvaturePathPlugin, EOPCPlugin, SubspaceProtectionPlugin
+from avalanche_subspace.methods.merge.sequential import _in_fisher_norm
 from avalanche_subspace.models import MultiHeadMLP
-from avalanche_subspace.paths.sequence import _in_fisher_norm
 from tests.helpers import (
     SIZE,
     Hooks,

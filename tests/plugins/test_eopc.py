@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._flat import assign
-from avalanche_subspace.host.exemplars import Exemplars, classes_of
-from avalanche_subspace.host.replay import find_forward
-from avalanche_subspace.host.strategy import measuring
+from avalanche_subspace.core.tensors import assign
+from avalanche_subspace.hosts.avalanche.exemplars import Exemplars, classes_of
+from avalanche_subspace.hosts.avalanche.replay import find_forward
+from avalanche_subspace.hosts.avalanche.strategy import measuring
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,

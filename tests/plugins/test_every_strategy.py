@@ -14,7 +14,7 @@ from avalanche.training.plugins import EvaluationPlugin
 from avalanche.training.templates.base import BaseTemplate
 from torch import nn
 
-from avalanche_subspace.host.faults import repairs_for
+from avalanche_subspace.hosts.avalanche.faults import repairs_for
 from avalanche_subspace.models import MLP
 from tests.helpers import SIZE, Hooks, blobs, network, seed_everything, split_blobs, strategy_for
 from tests.plugins.makers import PLUGINS

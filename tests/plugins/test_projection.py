@@ -20,7 +20,8 @@ from avalanche.training import (
 )
 from torch import nn
 
-from avalanche_subspace import HessianSpectrumPlugin, SubspaceProjectionPlugin, _memory
+from avalanche_subspace import HessianSpectrumPlugin, SubspaceProjectionPlugin
+from avalanche_subspace.core import memory
 from avalanche_subspace.curvature import Lanczos, Subspace, Tracker
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
@@ -296,7 +297,7 @@ def test_bad_arguments_stop_before_any_step(arguments, message):
 def test_too_little_memory_is_refused_before_training(make, monkeypatch):
     from torchvision.models import resnet18
 
-    monkeypatch.setattr(_memory, "available_bytes", lambda _: 16e9)
+    monkeypatch.setattr(memory, "available_bytes", lambda _: 16e9)
     with pytest.raises(MemoryError, match=r"k=100 needs about \d+\.\d GB.*16.0 GB is free.*Lower k"):
         strategy_for(resnet18(), [make(k=100)]).train(split_blobs().train_stream)
 

@@ -9,8 +9,9 @@ from avalanche.benchmarks import ni_benchmark
 from avalanche.training import DER, ER_ACE, ICaRL, Naive, Replay
 from torch import nn
 
-from avalanche_subspace import EOPCPlugin, GPMPlugin, HessianSpectrumPlugin, SubspaceProtectionPlugin, _memory
-from avalanche_subspace.curvature.kronecker import measuring
+from avalanche_subspace import EOPCPlugin, GPMPlugin, HessianSpectrumPlugin, SubspaceProtectionPlugin
+from avalanche_subspace.core import memory
+from avalanche_subspace.curvature.estimation import request as measuring
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,
@@ -216,7 +217,7 @@ def test_bad_settings_are_named_before_any_step(make, arguments):
 
 
 def test_too_little_memory_is_refused_before_any_step(monkeypatch):
-    monkeypatch.setattr(_memory, "available_bytes", lambda device: 100)
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 100)
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), Hooks(before_forward=pytest.fail)])
     with pytest.raises(MemoryError, match="parameters="):
         strategy.train(split_blobs().train_stream)

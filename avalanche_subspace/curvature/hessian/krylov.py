@@ -6,8 +6,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from avalanche_subspace._flat import cast_like, in_double
-from avalanche_subspace._progress import with_progress
+from avalanche_subspace.core.progress import with_progress
+from avalanche_subspace.core.tensors import cast_like, to_float64
 from avalanche_subspace.curvature.hessian.operator import Hessian
 from avalanche_subspace.curvature.hessian.subspace import Subspace
 
@@ -29,7 +29,7 @@ def capacity(k: int) -> int:
 
 def descending_eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, and eigenvectors as rows, of a small and nearly symmetric matrix."""
-    small = in_double(matrix)
+    small = to_float64(matrix)
     if not small.isfinite().all():
         raise FloatingPointError("the Hessian is not finite")
     values, vectors = torch.linalg.eigh((small + small.T) / 2)

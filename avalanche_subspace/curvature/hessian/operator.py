@@ -8,11 +8,11 @@ import torch
 from hessian_eigenthings import CurvatureOperator
 from torch import Tensor
 
-from avalanche_subspace import _memory
-from avalanche_subspace._precision import full_precision
-from avalanche_subspace._progress import with_progress
-from avalanche_subspace.batches.normalisation import kind_of_loss, shares_in_mean
-from avalanche_subspace.batches.objective import Samples
+from avalanche_subspace.core import memory
+from avalanche_subspace.core.data.loss_reduction import kind_of_loss, shares_in_mean
+from avalanche_subspace.core.data.objective import Samples
+from avalanche_subspace.core.precision import full_precision
+from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
 
 Batch = Sequence[Tensor]
@@ -91,15 +91,15 @@ class Hessian(CurvatureOperator):
     def multiply(self, vectors: Tensor) -> Tensor:
         """H times each row of ``vectors``. All rows share one forward and gradient pass."""
         products = torch.zeros_like(vectors)
-        team = self._samples.team
+        process_group = self._samples.process_group
         with full_precision(self.device):
-            for index, share in with_progress(team.share_of(list(enumerate(self._shares))), "Hessian"):
+            for index, share in with_progress(process_group.shard(list(enumerate(self._shares))), "Hessian"):
                 if share == 0:
                     continue
                 gradients = self._gradients(index, share)
                 for vector, product in zip(vectors, products, strict=True):
                     product += self._loss.product(gradients, vector)
-        return team.total(products)
+        return process_group.all_reduce(products)
 
     @cached_property
     def _shares(self) -> list[float]:
@@ -209,7 +209,7 @@ class HessianSampler:
 
     @cached_property
     def _kept_bytes(self) -> int:
-        return min(KEPT_BYTES, _memory.available_bytes(self._loss.parameters[0].device) // 3)
+        return min(KEPT_BYTES, memory.available_bytes(self._loss.parameters[0].device) // 3)
 
     def _measure_rows(self, samples: Samples) -> int:
         """The size of the graph for each row."""
@@ -239,7 +239,7 @@ class HessianSampler:
             # Finding the chunks' weights takes two of them in one batch.
             size = min(size, samples.largest // 2 if samples.weights is None else samples.largest)
         chunks = -(-samples.count // (samples.largest if samples.exact and samples.largest else size))
-        processes = samples.team.size
+        processes = samples.process_group.size
         if not samples.exact:
             chunks += -chunks % processes
         # Every chunk's graph holds a gradient too.

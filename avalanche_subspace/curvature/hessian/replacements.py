@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avalanche_subspace._graphs import Replacements
+from avalanche_subspace.core.graphs import Replacements
 
 
 def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:

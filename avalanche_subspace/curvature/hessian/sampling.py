@@ -8,28 +8,28 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from avalanche_subspace import _memory
-from avalanche_subspace._flat import flatten, widened
-from avalanche_subspace._graphs import leaves_behind
-from avalanche_subspace._state import Saved
-from avalanche_subspace._weights import Weights, are_built
-from avalanche_subspace.batches.objective import Objective
-from avalanche_subspace.batches.sampling import read_seeded, spread
+from avalanche_subspace.core import memory
+from avalanche_subspace.core.data.objective import Objective
+from avalanche_subspace.core.data.sampling import evenly_spaced, read_seeded
+from avalanche_subspace.core.graphs import leaves_behind
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.tensors import at_least_float32, flatten
+from avalanche_subspace.core.weights import Weights, are_initialised
 from avalanche_subspace.curvature.hessian.operator import HessianSampler, SamplerState
 from avalanche_subspace.curvature.hessian.subspace import Subspace
 
 PROBE_SAMPLES = 32
 
 
-def check_room(weights: Weights, patterns: Sequence[str] | None, k: int, vectors: int) -> None:
+def check_memory(weights: Weights, patterns: Sequence[str] | None, k: int, vectors: int) -> None:
     """Refuse a k that the parameters or the memory cannot hold."""
-    weights.check_whole()
+    weights.check_unsharded()
     parameters = weights.covered(patterns).values()
-    if are_built(parameters):
+    if are_initialised(parameters):
         _check_dimension(k, sum(parameter.numel() for parameter in parameters))
         needed = vectors * sum(p.numel() * max(p.element_size(), 4) for p in parameters)
         remedy = "Lower k, or choose fewer layers with parameters=."
-        _memory.require(needed, weights.device, f"k={k}", remedy)
+        memory.require(needed, weights.device, f"k={k}", remedy)
 
 
 def _check_dimension(k: int, size: int) -> None:
@@ -51,7 +51,7 @@ class ObjectiveSampler(HessianSampler):
         seed: int,
         fast_kernels: bool,
     ) -> None:
-        if objective.team.size > 1 and not objective.team.same_data:
+        if objective.process_group.size > 1 and not objective.process_group.same_data:
             raise ValueError(
                 "Each process would take the Hessian on its own data, and find other eigenvectors. Use one "
                 "process, or the protection's Kronecker curvature."
@@ -81,7 +81,7 @@ class ObjectiveSampler(HessianSampler):
     def gradient(self) -> Tensor:
         """The mini-batch gradient that the parameters hold now."""
         gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values())
-        return widened(flatten(gradients))
+        return at_least_float32(flatten(gradients))
 
     def _next_indices(self, count: int) -> Tensor:
         rows = max(-(-count // self.objective.row_size), self.objective.smallest)
@@ -134,7 +134,7 @@ class CurrentSampler:
 
 def _used(objective: Objective, seed: int) -> set[int]:
     samples = read_seeded(
-        objective, seed, spread(objective.population, max(PROBE_SAMPLES, objective.smallest))
+        objective, seed, evenly_spaced(objective.population, max(PROBE_SAMPLES, objective.smallest))
     )
     samples, used = objective.with_loss_rules(samples), set()
     size = samples.largest or samples.count
@@ -147,12 +147,12 @@ def _used(objective: Objective, seed: int) -> set[int]:
     return used
 
 
-def save_basis(basis: Subspace | None) -> Saved | None:
+def save_basis(basis: Subspace | None) -> StateDict | None:
     if basis is None:
         return None
     # Cloned, because a slice would carry the rows beside it into the file.
     return vars(basis) | {"vectors": basis.vectors.clone(), "values": basis.values.clone()}
 
 
-def load_basis(data: Saved | None) -> Subspace | None:
+def load_basis(data: StateDict | None) -> Subspace | None:
     return None if data is None else Subspace(**data)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from avalanche_subspace._flat import flatten, unflatten, widened
-from avalanche_subspace._graphs import WholeGraph, nodes_behind
-from avalanche_subspace._precision import full_precision
-from avalanche_subspace.batches.normalisation import Kind
+from avalanche_subspace.core.data.loss_reduction import Kind
+from avalanche_subspace.core.graphs import WholeGraph, nodes_behind
+from avalanche_subspace.core.precision import full_precision
+from avalanche_subspace.core.tensors import at_least_float32, flatten, unflatten
 from avalanche_subspace.curvature.hessian.kernels import FastKernels
 from avalanche_subspace.curvature.hessian.replacements import TWICE_DIFFERENTIABLE
 
@@ -52,7 +52,7 @@ class SecondOrderLoss:
     def signature(self, batch: Any) -> Tensor:
         """The loss and its gradient, as one vector."""
         loss = self.value(batch)
-        return widened(flatten([loss, *self._differentiate(loss, create_graph=False)]))
+        return at_least_float32(flatten([loss, *self._differentiate(loss, create_graph=False)]))
 
     def product(self, gradients: Sequence[Tensor], vector: Tensor) -> Tensor:
         pieces = unflatten(vector, self.parameters)
@@ -70,7 +70,7 @@ class SecondOrderLoss:
         """Once, on a small batch, compare two products with each other and with our kernels' product."""
         if self.checked:
             return
-        weight, wanted = widened(self.parameters[0]), self.fast
+        weight, wanted = at_least_float32(self.parameters[0]), self.fast
         size = sum(parameter.numel() for parameter in self.parameters)
         u, v = torch.randn(2, size, generator=torch.Generator().manual_seed(0)).to(weight)
         tolerance = max(TOLERANCE, 10 * torch.finfo(self.parameters[0].dtype).eps)

@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 import torch
 from hessian_eigenthings import lanczos
 
-from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._state import PlainState
+from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.state import PlainState
 from avalanche_subspace.curvature.hessian import krylov
 from avalanche_subspace.curvature.hessian.operator import HessianSampler
 from avalanche_subspace.curvature.hessian.subspace import Subspace

@@ -4,11 +4,11 @@ import hessian_eigenthings
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._isolation import derived_seed, private_randomness
-from avalanche_subspace._precision import full_precision
-from avalanche_subspace._weights import Patterns, Weights, as_patterns
-from avalanche_subspace.batches.loaders import Criterion, Data, Forward, as_objective
+from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.data.loaders import Criterion, Data, Forward, as_objective
+from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.precision import full_precision
+from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
 from avalanche_subspace.curvature.hessian import krylov, sampling
 from avalanche_subspace.curvature.hessian.operator import Hessian
 from avalanche_subspace.curvature.hessian.solvers import warn_if_unconverged
@@ -51,7 +51,7 @@ def hessian_spectrum(
     check_counts(k=k, samples=samples)
     check_range(0, 1, tolerance=tolerance)
     weights, patterns, seed = Weights.of(model), as_patterns(parameters), derived_seed("spectrum")
-    sampling.check_room(weights, patterns, k, krylov.vectors_held(k) + k)
+    sampling.check_memory(weights, patterns, k, krylov.vectors_held(k) + k)
     with private_randomness(seed):
         objective = as_objective(batches, weights, samples, forward, criterion)
     sampler = sampling.ObjectiveSampler(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from avalanche_subspace._flat import shared_corner
+from avalanche_subspace.core.tensors import common_slice
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def blockwise_overlap(first: Mapping[str, Tensor], second: Mapping[str, Tensor])
     products = ours.new_zeros(len(ours), len(theirs))
     for name, block in first.items():
         if name in second:
-            corner = (slice(None), *shared_corner(block.shape[1:], second[name].shape[1:]))
+            corner = (slice(None), *common_slice(block.shape[1:], second[name].shape[1:]))
             other = second[name][corner].reshape(len(theirs), -1).to(block)
             products += block[corner].reshape(len(ours), -1) @ other.T
     return products.square().sum().item() / min(products.shape)

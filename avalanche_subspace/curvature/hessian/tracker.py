@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from avalanche_subspace._checks import check_counts, check_range
-from avalanche_subspace._flat import cast_like, in_double
-from avalanche_subspace._precision import fast_dtype
-from avalanche_subspace._state import PlainState, Saved
+from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.precision import fast_dtype
+from avalanche_subspace.core.state import PlainState, StateDict
+from avalanche_subspace.core.tensors import cast_like, to_float64
 from avalanche_subspace.curvature.hessian import krylov
 from avalanche_subspace.curvature.hessian.operator import HessianSampler
 from avalanche_subspace.curvature.hessian.subspace import Subspace
@@ -114,7 +114,7 @@ class Tracker(PlainState):
                 break
         return lags[0]
 
-    def _save(self) -> Saved:
+    def _save(self) -> StateDict:
         if self._estimate is None or (self._sampler is not None and self._sampler() is None):
             return {}
         return {
@@ -123,7 +123,7 @@ class Tracker(PlainState):
             "waited": self._steps_waited,
         }
 
-    def _load(self, data: Saved) -> None:
+    def _load(self, data: StateDict) -> None:
         if data:
             self._estimate = _Estimate(**data["estimate"])
             self._interval, self._steps_waited = data["interval"], data["waited"]
@@ -191,7 +191,7 @@ class _Estimate:
 
 def _orthonormalize_in_order(rows: Tensor) -> Tensor:
     """Gram–Schmidt, through the Cholesky factor where that is accurate: it is many times faster."""
-    gram = in_double(rows @ rows.T)
+    gram = to_float64(rows @ rows.T)
     # The rows are an orthonormal set plus steps orthogonal to it, so short rows are well conditioned.
     if gram.diagonal().max() > 4:
         return torch.linalg.qr(rows.T).Q.T.contiguous()

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.schema import Spec
 from avalanche_subspace.experiments.config.yaml_files import BareSwitch, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError, describe, unknown

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
 from avalanche_subspace.experiments.config.schema import Config, Settings, validated
 from avalanche_subspace.experiments.errors import UsageError

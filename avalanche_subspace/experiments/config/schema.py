@@ -16,7 +16,7 @@ from pydantic import (
     field_validator,
 )
 
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.errors import UsageError, unknown

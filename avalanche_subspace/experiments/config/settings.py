@@ -7,7 +7,7 @@ from typing import Any
 
 from avalanche.training import SCR
 
-from avalanche_subspace._state import PlainState
+from avalanche_subspace.core.state import PlainState
 from avalanche_subspace.experiments.config.components import (
     build,
     checked,

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from avalanche_subspace import _migration
-from avalanche_subspace._state import PlainState, without_unused
+from avalanche_subspace.core import migration
+from avalanche_subspace.core.state import PlainState, without_unused
 from avalanche_subspace.experiments.config.components import find
 from avalanche_subspace.experiments.config.keypaths import differences, get_value, set_value
 from avalanche_subspace.experiments.config.plan import Run, point_folder
@@ -76,9 +76,7 @@ def with_recorded_defaults(output: OutputFolder, runs: list[Run]) -> list[Run]:
 def _earlier_defaults(spec: Spec) -> Spec:
     home, _, name = str(spec.get("type")).replace(":", ".").rpartition(".")
     return (
-        _migration.earlier_defaults(name, spec)
-        if home.partition(".")[0] in ("", "avalanche_subspace")
-        else {}
+        migration.earlier_defaults(name, spec) if home.partition(".")[0] in ("", "avalanche_subspace") else {}
     )
 
 

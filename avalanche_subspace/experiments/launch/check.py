@@ -18,10 +18,10 @@ from avalanche.training import DER, ER_AML, SCR, ICaRL, StreamingLDA
 from avalanche.training.plugins import EarlyStoppingPlugin, GEMPlugin
 from avalanche.training.templates import SupervisedMetaLearningTemplate
 
-from avalanche_subspace._memory import JOBS_VARIABLE
-from avalanche_subspace._state import PlainState
-from avalanche_subspace.batches.outputs import logits_of
-from avalanche_subspace.batches.sampling import spread
+from avalanche_subspace.core.data.outputs import logits_of
+from avalanche_subspace.core.data.sampling import evenly_spaced
+from avalanche_subspace.core.memory import JOBS_VARIABLE
+from avalanche_subspace.core.state import PlainState
 from avalanche_subspace.datasets.splits import DataWarning
 from avalanche_subspace.experiments.config.components import signature, target_of
 from avalanche_subspace.experiments.config.keypaths import get_value
@@ -35,10 +35,10 @@ from avalanche_subspace.experiments.run.assembly import build_strategy, choose_d
 from avalanche_subspace.experiments.run.evaluation import evaluate
 from avalanche_subspace.experiments.run.fingerprints import inputs_of_data, sampled_inputs, users_files
 from avalanche_subspace.experiments.run.streams import Streams, streams_of
-from avalanche_subspace.host.batches import read_batch
-from avalanche_subspace.host.faults import has_plugin
-from avalanche_subspace.host.splitting import refuse_unsplittable
-from avalanche_subspace.host.strategy import measuring
+from avalanche_subspace.hosts.avalanche.batches import read_batch
+from avalanche_subspace.hosts.avalanche.faults import has_plugin
+from avalanche_subspace.hosts.avalanche.splitting import refuse_unsplittable
+from avalanche_subspace.hosts.avalanche.strategy import measuring
 
 _TRIED_SAMPLES = 8
 
@@ -152,7 +152,7 @@ def _try_strategy(settings: Settings, streams: Streams, on_this_machine: bool, p
 
     for dataset in (streams.test[0].dataset, streams.train[0].dataset):
         with blaming("benchmark"):
-            batch = read_batch(dataset, spread(len(dataset), _TRIED_SAMPLES))
+            batch = read_batch(dataset, evenly_spaced(len(dataset), _TRIED_SAMPLES))
     with blaming(f"model: it does not run on inputs of shape {tuple(batch[0].shape[1:])}"):
         for experience in streams.train:
             avalanche_model_adaptation(model, experience)

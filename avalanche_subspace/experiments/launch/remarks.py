@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from avalanche.training import supervised
 
 from avalanche_subspace import strategies
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.components import find, signature
 from avalanche_subspace.experiments.config.plan import Run
 from avalanche_subspace.experiments.config.schema import Config, Method

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.workers import Failure, attempt

@@ -12,11 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from avalanche_subspace.analysis.attribution.picture import layers_picture
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.records import Curve, Result, Scalars
 from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.metrics.formulas import seen_accuracies
-from avalanche_subspace.paths.account.picture import layers_picture
 
 MAX_LINES = 20
 MAX_PANELS = 20

@@ -32,8 +32,8 @@ def standings(output: OutputFolder) -> list[Standing]:
     """The search's runs, and then the table's."""
     is_table = output.about().get("has_search", False)
     return [
-        _standing(run, output.place_of(run).as_posix(), len(each.place_of(run).parts) > 2 and not is_chosen)
-        for each, is_chosen in ((output.search, False), (output, is_table))
+        _standing(run, output.place_of(run).as_posix(), len(each.place_of(run).parts) > 2 and not is_selected)
+        for each, is_selected in ((output.search, False), (output, is_table))
         for run in each.runs()
     ]
 

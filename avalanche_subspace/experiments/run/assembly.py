@@ -9,15 +9,11 @@ from avalanche.training.supervised import SCR
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from avalanche_subspace.experiments.config.components import (
-    build,
-    find,
-    signature,
-)
+from avalanche_subspace.experiments.config.components import build, find, signature
 from avalanche_subspace.experiments.config.schema import CSV_METRICS, Settings, Spec
 from avalanche_subspace.experiments.errors import UsageError, blaming
 from avalanche_subspace.experiments.run.watching import Watch
-from avalanche_subspace.host.faults import make_gradients_viewable
+from avalanche_subspace.hosts.avalanche.faults import make_gradients_viewable
 from avalanche_subspace.strategies.frozen import FrozenStrategy
 
 _PROJECTION_WIDTH = 128

@@ -13,12 +13,12 @@ from avalanche.benchmarks.utils.flat_data import FlatData
 from avalanche.training.determinism.rng_manager import RNGManager
 from torch import Tensor, nn
 
-from avalanche_subspace import _migration
-from avalanche_subspace._state import Saved
+from avalanche_subspace.core import migration
+from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.errors import UsageError, describe
 from avalanche_subspace.experiments.run.streams import Streams
-from avalanche_subspace.host.faults import random_state_for
+from avalanche_subspace.hosts.avalanche.faults import random_state_for
 
 # Objects that a pickle refers to by these names, and does not hold.
 Named = dict[str, object]
@@ -38,7 +38,7 @@ class Stored(TypedDict):
     format_version: int
     device: str
     train_sizes: list[int]
-    progress: Saved
+    progress: StateDict
     pickle: Tensor
     tensors: list[Tensor]
     events: Tensor | None
@@ -179,7 +179,7 @@ def read(path: Path, device: torch.device, content: io.BytesIO | None = None) ->
     places = {name: str(device) for name in ("mps", "mps:0", *(f"cuda:{index}" for index in range(64)))}
     try:
         data = torch.load(content or path, map_location=places, weights_only=True)
-        return _migration.checkpoint(storage.supported(data, path))
+        return migration.checkpoint(storage.supported(data, path))
     except (RuntimeError, EOFError, OSError, MemoryError, dill.UnpicklingError) as error:
         if _is_sound(content or path):
             raise UsageError(f"{path} is whole, but cannot be loaded here: {describe(error)}") from error

@@ -7,10 +7,10 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.models import TrainEvalModel
 
-from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.host.faults import copy_model
-from avalanche_subspace.host.splitting import split
-from avalanche_subspace.parallel import ALONE, Team
+from avalanche_subspace.core.isolation import private_randomness
+from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup
+from avalanche_subspace.hosts.avalanche.faults import copy_model
+from avalanche_subspace.hosts.avalanche.splitting import split
 
 MAIN = "main"
 
@@ -37,7 +37,7 @@ class _Tally(SupervisedPlugin):
 
 
 def evaluate(
-    strategy: Any, experiences: Sequence[Any], *, logged: bool, team: Team = ALONE
+    strategy: Any, experiences: Sequence[Any], *, logged: bool, process_group: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, list[float]]:
     """Each classifier's accuracy on each experience.
 
@@ -48,7 +48,7 @@ def evaluate(
     strategy.model, strategy.evaluator.active = copy_model(model), logged
     strategy.plugins.append(tally)
     try:
-        with private_randomness(0), split(strategy, team):
+        with private_randomness(0), split(strategy, process_group):
             strategy.eval(experiences)
     finally:
         strategy.plugins.remove(tally)

@@ -14,7 +14,8 @@ from avalanche.training import JointTraining
 from avalanche.training.determinism.rng_manager import RNGManager
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace._memory import JOBS_VARIABLE
+from avalanche_subspace.core.memory import JOBS_VARIABLE
+from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup
 from avalanche_subspace.datasets.splits import DataWarning
 from avalanche_subspace.experiments.config.plan import Options, Run
 from avalanche_subspace.experiments.config.settings import checked_settings
@@ -29,24 +30,20 @@ from avalanche_subspace.experiments.run.pace import Pace
 from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.experiments.run.streams import Streams, streams_of
 from avalanche_subspace.experiments.run.training import train
-from avalanche_subspace.host.batches import whole_batch_loading
-from avalanche_subspace.host.faults import (
-    random_state_for,
-    without_deprecation_notices,
-)
-from avalanche_subspace.host.footprint import stored_bytes
+from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
+from avalanche_subspace.hosts.avalanche.faults import random_state_for, without_deprecation_notices
+from avalanche_subspace.hosts.avalanche.footprint import stored_bytes
 from avalanche_subspace.metrics.formulas import seen_accuracies
-from avalanche_subspace.parallel import ALONE, Team
 
 # Within an experience, an epoch is saved once training has taken this many times as long as the last save.
 _TRAINING_PER_SAVE = 20
 
 
-def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> None:
+def execute(run: Run, options: Options, slot: int = 0, process_group: ProcessGroup = SINGLE_PROCESS) -> None:
     """In a team, every process calls this, and all but the first have a scratch folder as their output."""
     folder = options.output.run(run.folder)
     with folder.lock(), whole_batch_loading(), without_deprecation_notices():
-        if team.copied(folder.is_finished()):
+        if process_group.broadcast_object(folder.is_finished()):
             return
         folder.failure.unlink(missing_ok=True)
         if options.jobs > 1:
@@ -55,18 +52,20 @@ def execute(run: Run, options: Options, slot: int = 0, team: Team = ALONE) -> No
             threads = run.settings.threads or torch.get_num_threads()
             torch.set_num_threads(max(threads // options.processes, 1))
         device = choose_device(run.settings.device, slot)
-        origin = provenance(device, team.size)
+        origin = provenance(device, process_group.size)
         with warnings.catch_warnings(action="ignore", category=DataWarning):  # The check has shown them.
             streams = streams_of(run.settings)
         checked_settings(run.settings, run.method)  # It imports the user's modules.
         refuse_changed_code(run)
         refuse_changed_data(run, streams)
         with closing(EventLog(folder.events)) as log, opened_loggers(run, folder.logs) as loggers:
-            trainer = _Trainer(run, folder, streams, log, device, options.progress_bars, team, loggers)
+            trainer = _Trainer(
+                run, folder, streams, log, device, options.progress_bars, process_group, loggers
+            )
             trainer.start(options.output if options.share_first_experience else None)
             while trainer.progress.experiences < len(streams.train):
                 trainer.advance()
-            if team.rank == 0:
+            if process_group.rank == 0:
                 if precision := getattr(trainer.strategy, "precision", None):
                     origin["hardware"]["precision"] = precision
                 refuse_changed_data(run, streams)  # Images are read from disk as training goes.
@@ -84,19 +83,19 @@ class _Trainer:
         log: EventLog,
         device: torch.device,
         bars: bool,
-        team: Team,
+        process_group: ProcessGroup,
         loggers: Sequence[Any] = (),
     ) -> None:
         self._run, self._streams, self._log, self._device, self._bars = run, streams, log, device, bars
         self._checkpoint, self._loggers = folder.checkpoint, loggers
-        self._team = team
-        if self._team.copied(self._checkpoint.exists()):
+        self._process_group = process_group
+        if self._process_group.broadcast_object(self._checkpoint.exists()):
             self._load(self._checkpoint)
         else:
             with random_state_for(device):
                 RNGManager.set_random_seeds(run.seed)
             self.strategy, self.progress = build_strategy(run.settings, device, log), checkpoint.Progress()
-        if self._team.rank == 0 and log.sync() < self.progress.events_bytes:
+        if self._process_group.rank == 0 and log.sync() < self.progress.events_bytes:
             log.replace_content(events := checkpoint.logged_events(self._checkpoint))
             if not events:
                 print(
@@ -119,9 +118,9 @@ class _Trainer:
         if isinstance(self.strategy, JointTraining):
             return
         if self._run.settings.forward_transfer:
-            progress.untrained = evaluate(self.strategy, self._streams.test, logged=False, team=self._team)[
-                MAIN
-            ]
+            progress.untrained = evaluate(
+                self.strategy, self._streams.test, logged=False, process_group=self._process_group
+            )[MAIN]
         if shared:
             self._adopt_first_experience(shared)
 
@@ -136,7 +135,7 @@ class _Trainer:
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.lock(), closing(EventLog(folder.events)) as log:
             sharing.discard_if_outdated(folder, run)
-            donor = _Donor(run, folder, self._streams, log, self._device, self._bars, self._team)
+            donor = _Donor(run, folder, self._streams, log, self._device, self._bars, self._process_group)
             if not donor.progress.experiences:
                 donor.advance()
         self._load(folder.checkpoint, first_only=True)
@@ -168,13 +167,13 @@ class _Trainer:
                     index,
                     self._run.settings,
                     title if self._bars else self._pace,
-                    self._team,
+                    self._process_group,
                 )
             if not (finished or self._bars):
                 self._pace.note(strategy)
             progress.seconds += (trained := time.perf_counter()) - started
             progress.epochs = 0 if finished else strategy.epochs_done
-            if not finished and self._team.copied(trained >= next_save):
+            if not finished and self._process_group.broadcast_object(trained >= next_save):
                 self._write()
                 next_save = trained + _TRAINING_PER_SAVE * (time.perf_counter() - trained)
         progress.experiences = len(streams.train) if joint else index + 1
@@ -184,7 +183,11 @@ class _Trainer:
         started = time.perf_counter()
         with attached(strategy, self._loggers):
             for name, stream in (("validation", streams.validation), ("test", streams.test)):
-                rows = evaluate(strategy, stream, logged=name == "test", team=self._team) if stream else {}
+                rows = (
+                    evaluate(strategy, stream, logged=name == "test", process_group=self._process_group)
+                    if stream
+                    else {}
+                )
                 for classifier, row in rows.items():
                     progress.matrices.setdefault(name, {}).setdefault(classifier, []).append(row)
         progress.seconds += time.perf_counter() - started
@@ -203,12 +206,14 @@ class _Trainer:
         )
 
     def _write(self) -> None:
-        if self._team.rank == 0:
+        if self._process_group.rank == 0:
             self.progress.events_bytes = self._log.sync()
             checkpoint.save(
                 self._checkpoint, self.strategy, self.progress, self._streams, self._log, self._log.content()
             )
-        self._team.copied(None)  # The others wait here, where a slow disk meets no time limit.
+        self._process_group.broadcast_object(
+            None
+        )  # The others wait here, where a slow disk meets no time limit.
 
     def _save(self) -> None:
         self._write()
@@ -217,7 +222,7 @@ class _Trainer:
         self._load(self._checkpoint)
 
     def _load(self, path: Path, *, first_only: bool = False) -> None:
-        content = self._team.copied(b"" if self._team.rank else path.read_bytes())
+        content = self._process_group.broadcast_object(b"" if self._process_group.rank else path.read_bytes())
         self.strategy, self.progress = checkpoint.load(
             path, self._streams, self._log, self._device, first_only=first_only, content=content
         )

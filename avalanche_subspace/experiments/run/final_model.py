@@ -12,23 +12,23 @@ from avalanche.models import avalanche_forward
 from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from torch import nn
 
-from avalanche_subspace import _migration
-from avalanche_subspace._isolation import private_randomness, replaced, restored_randomness
-from avalanche_subspace.batches.outputs import logits_of
-from avalanche_subspace.batches.sampling import spread
+from avalanche_subspace.core import migration
+from avalanche_subspace.core.data.outputs import logits_of
+from avalanche_subspace.core.data.sampling import evenly_spaced
+from avalanche_subspace.core.isolation import private_randomness, replaced, restored_randomness
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.components import build
 from avalanche_subspace.experiments.config.schema import Config, Settings, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import RunFolder
-from avalanche_subspace.experiments.run import checkpoint, inert
+from avalanche_subspace.experiments.run import checkpoint, restricted_unpickler
 from avalanche_subspace.experiments.run.assembly import build_strategy
 from avalanche_subspace.experiments.run.evaluation import evaluate
 from avalanche_subspace.experiments.run.streams import Streams, streams_of
 from avalanche_subspace.experiments.run.trust import check_harmless, imported
-from avalanche_subspace.host.faults import copy_model, with_dataset
-from avalanche_subspace.host.scored import scored_model
+from avalanche_subspace.hosts.avalanche.faults import copy_model, with_dataset
+from avalanche_subspace.hosts.avalanche.scored import scored_model
 
 CPU = torch.device("cpu")
 _COMPARED_SAMPLES = 256
@@ -47,7 +47,9 @@ def save(folder: RunFolder, strategy: Any, streams: Streams) -> None:
         "attributes": _attributes(streams),
     }
     try:
-        model = _Loader(folder, None, trusted=True).revive(inert.read(checkpoint.as_tensor(content), tensors))
+        model = _Loader(folder, None, trusted=True).revive(
+            restricted_unpickler.read(checkpoint.as_tensor(content), tensors)
+        )
         is_scored = _predicts_alike(copy_model(model).to(strategy.device).eval(), strategy, streams)
     except Exception:  # The run's results must not be lost to that.
         is_scored = False
@@ -63,7 +65,9 @@ def _predicts_alike(model: nn.Module, strategy: Any, streams: Streams) -> bool:
             differences.append((logits.argmax(dim=1) != strategy.mb_output.argmax(dim=1)).float())
 
     count = -(-_COMPARED_SAMPLES // len(streams.test))
-    some = [with_dataset(e, e.dataset.subset(spread(len(e.dataset), count).tolist())) for e in streams.test]
+    some = [
+        with_dataset(e, e.dataset.subset(evenly_spaced(len(e.dataset), count).tolist())) for e in streams.test
+    ]
     with replaced(strategy, "plugins", [*strategy.plugins, Comparing()]):
         evaluate(strategy, some, logged=False)
     return torch.cat(differences).mean().item() < 0.01
@@ -95,19 +99,21 @@ class _Loader:
 
     def __init__(self, folder: RunFolder, foreign: Path | None, trusted: bool) -> None:
         self._folder, self._foreign, self._trusted = folder, foreign, trusted
-        self.revive = inert.Reviver(lambda home, name: imported(f"{home}:{name}", foreign), self._new_model)
+        self.revive = restricted_unpickler.Reviver(
+            lambda home, name: imported(f"{home}:{name}", foreign), self._new_model
+        )
 
     def load(self) -> tuple[nn.Module, dict[str, object]]:
         folder = self._folder
         data, stub = self._read(folder.model)
-        data = _migration.model_file(data)
+        data = migration.model_file(data)
         if data["is_scored"] is False:
             raise UsageError(
                 "its predictions came from more than its model's tensors, such as a plugin that changes the "
                 "outputs. weights.pt has the weights."
             )
         attributes = data.get("attributes") or _attributes(self._streams())
-        if inert.is_module(stub) and (data["is_scored"] or not self._keeps_a_head()):
+        if restricted_unpickler.is_module(stub) and (data["is_scored"] or not self._keeps_a_head()):
             return self.revive(stub), attributes
         if isinstance(saved := self._read(folder.checkpoint)[1], tuple):
             return scored_model(saved[0], self.revive), attributes
@@ -123,7 +129,7 @@ class _Loader:
         if not path.exists():
             return {}, None
         data = checkpoint.read(path, CPU)
-        return data, inert.read(data["pickle"], data["tensors"])
+        return data, restricted_unpickler.read(data["pickle"], data["tensors"])
 
     @cached_property
     def _config(self) -> Config:

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves
 
-from avalanche_subspace._isolation import private_randomness
-from avalanche_subspace.batches.sampling import spread
+from avalanche_subspace.core.data.sampling import evenly_spaced
+from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.experiments.config.components import find
 from avalanche_subspace.experiments.config.plan import Run, digest
 from avalanche_subspace.experiments.config.schema import Spec
@@ -56,7 +56,9 @@ def sampled_inputs(streams: Streams) -> str:
     total = hashlib.sha256()
     with private_randomness(0):
         for dataset in (experience.dataset.eval() for experience in streams.train + streams.test):
-            for value in tree_leaves([dataset[i] for i in spread(len(dataset), _SAMPLED_INPUTS).tolist()]):
+            for value in tree_leaves(
+                [dataset[i] for i in evenly_spaced(len(dataset), _SAMPLED_INPUTS).tolist()]
+            ):
                 if isinstance(value, torch.Tensor):
                     # With few digits, since processors round a transform differently.
                     total.update(value.detach().bfloat16().float().numpy().tobytes())

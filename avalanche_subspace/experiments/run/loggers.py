@@ -10,7 +10,7 @@ from typing import Any
 from avalanche.logging import TextLogger, WandBLogger
 from matplotlib.figure import Figure
 
-from avalanche_subspace._state import Arguments
+from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.components import build, find, signature
 from avalanche_subspace.experiments.config.plan import Run
 

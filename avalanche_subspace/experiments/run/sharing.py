@@ -4,7 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin, _migration
+from avalanche_subspace import EOPCPlugin, HessianSpectrumPlugin, SubspaceProjectionPlugin
+from avalanche_subspace.core import migration
 from avalanche_subspace.datasets import HalfFirstCIFAR100, HalfFirstImageNet
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.components import build, find
@@ -40,7 +41,7 @@ def shared_folder(output: OutputFolder, donor: Run, device_type: str) -> RunFold
     folder = output.first_experience(digest([*start, essence, donor.inputs.get("source")]))
     recorded = output.run(donor.folder).recorded_inputs()
     with suppress(FileNotFoundError):  # Another run has just done it.
-        _migration.rename_first_experience(folder.path, start, settings.model_dump(), recorded, digest)
+        migration.rename_first_experience(folder.path, start, settings.model_dump(), recorded, digest)
     return folder
 
 

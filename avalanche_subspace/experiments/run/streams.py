@@ -7,12 +7,12 @@ from urllib.error import URLError
 
 from avalanche.benchmarks.datasets import default_dataset_location
 
-from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.datasets.splits import hold_out
 from avalanche_subspace.experiments.config.components import build
 from avalanche_subspace.experiments.config.schema import Settings, Spec
 from avalanche_subspace.experiments.errors import UsageError
-from avalanche_subspace.host.faults import with_dataset
+from avalanche_subspace.hosts.avalanche.faults import with_dataset
 
 # By a part of the benchmark's name: Avalanche's folder, the files, and where in it they go.
 _DOWNLOADS = {

@@ -10,15 +10,19 @@ from avalanche.training import JointTraining
 from torch import Tensor
 from tqdm import tqdm
 
-from avalanche_subspace._isolation import replaced
+from avalanche_subspace.core.isolation import replaced
+from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.experiments.run.updates import Updates
 from avalanche_subspace.experiments.run.watching import Watch
-from avalanche_subspace.host.faults import keep_heads_in_float32, release_training_data, repairs_for
-from avalanche_subspace.host.splitting import split
-from avalanche_subspace.host.strategy import position
-from avalanche_subspace.parallel import Team
+from avalanche_subspace.hosts.avalanche.faults import (
+    keep_heads_in_float32,
+    release_training_data,
+    repairs_for,
+)
+from avalanche_subspace.hosts.avalanche.splitting import split
+from avalanche_subspace.hosts.avalanche.strategy import position
 from avalanche_subspace.strategies.epochs import ResumableStrategy
 
 
@@ -28,7 +32,7 @@ def train(
     index: int,
     settings: Settings,
     display: str | SupervisedPlugin,
-    team: Team,
+    process_group: ProcessGroup,
 ) -> bool:
     """Returns whether that experience is finished. A strategy that can resume trains only one epoch.
 
@@ -51,7 +55,7 @@ def train(
             watched = streams.validation if joint else streams.validation[index : index + 1]
             stack.enter_context(replaced(watch, "validation", watched))
         stack.enter_context(repairs_for(strategy))
-        stack.enter_context(split(strategy, team))
+        stack.enter_context(split(strategy, process_group))
         if isinstance(strategy, ResumableStrategy):
             return strategy.train_for(streams.train[index], 1, eval_streams=[streams.test])
         # A copy, because BiC replaces its experience's data set.

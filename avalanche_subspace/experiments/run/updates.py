@@ -6,7 +6,7 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import Tensor
 
-from avalanche_subspace.host.strategy import Strategy
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
 
 
 class Updates(SupervisedPlugin):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from avalanche_subspace._isolation import private_randomness
+from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.experiments.config.schema import EarlyStopping
-from avalanche_subspace.host.strategy import Strategy, borrowed, measuring, publish
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed, measuring, publish
 
 
 class Watch(SupervisedPlugin):

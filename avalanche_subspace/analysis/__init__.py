@@ -1,0 +1,1 @@
+"""Measurements that explain forgetting and never change training."""

@@ -1,0 +1,1 @@
+"""What every method builds on: parameters by name, data and losses, and two versions of a model."""

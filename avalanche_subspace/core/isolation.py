@@ -1,0 +1,134 @@
+"""Contexts that keep a measurement from changing training, and training's settings from changing it."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+
+def derived_seed(*labels: object) -> int:
+    """A seed that follows ``torch.manual_seed`` without drawing from the global generator."""
+    return zlib.crc32(repr((torch.initial_seed(), *labels)).encode())
+
+
+def accelerators_in_use() -> dict[str, ModuleType]:
+    """Their modules, such as ``torch.cuda``. Asking wakes no driver."""
+    names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
+    modules = {name: getattr(torch, name) for name in names if hasattr(torch, name)}
+    started = {name: module for name, module in modules.items() if module.is_initialized()}
+    return started | ({"mps": torch.mps} if torch.backends.mps.is_available() else {})
+
+
+@contextmanager
+def restored_randomness() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch back afterwards."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for module in accelerators_in_use().values():
+            for index in range(module.device_count()):
+                stack.callback(module.set_rng_state, module.get_rng_state(index), index)
+        yield
+
+
+@contextmanager
+def private_randomness(seed: int) -> Iterator[None]:
+    """Seed those generators inside, and put them back afterwards."""
+    with restored_randomness():
+        random.seed(seed)
+        np.random.seed(seed)
+        # torch.manual_seed would also queue a seed for an accelerator that starts later.
+        torch.default_generator.manual_seed(seed)
+        for name, module in accelerators_in_use().items():
+            (module.manual_seed if name == "mps" else module.manual_seed_all)(seed)
+        yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[None]:
+    """Dropout off and running statistics fixed inside; every mode and buffer as before afterwards.
+
+    A module of a ``keep_training`` type stays in training mode itself, though its children do not.
+    """
+    before = [(module, module.training, dict(module._buffers.items())) for module in model.modules()]
+    try:
+        for module, _, buffers in before:
+            module.training = isinstance(module, keep_training)
+            for name, buffer in buffers.items():
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    module._buffers[name] = buffer.clone()
+        yield
+    finally:
+        for module, training, buffers in before:
+            module.training = training
+            for name, buffer in buffers.items():
+                module._buffers[name] = buffer
+
+
+@contextmanager
+def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[None]:
+    """``frozen``, with a forward pass that hooks can see and ``autograd.grad`` can go back through."""
+    with ExitStack() as stack:
+        stack.enter_context(evaluation_mode(model, keep_training))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_without_reentrant_checkpoints())
+        for module in model.modules():
+            if "_original_forward" in vars(module):  # Accelerate has put autocast around it.
+                stack.enter_context(replaced(module, "forward", module._original_forward))
+            if getattr(module, "gradient_checkpointing", False):
+                stack.enter_context(_still_checkpointed(module))
+            if vars(module).get("is_live"):  # A Gaussian head. What is measured is the layer that trains.
+                stack.enter_context(replaced(module, "is_live", False))
+            if isinstance(module, nn.RNNBase):
+                # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
+                stack.enter_context(replaced(torch.backends.cudnn, "enabled", False))
+            elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                # Its forward pass rescales the weight in place.
+                stack.enter_context(replaced(module.weight, "data", module.weight.data.clone()))
+        yield
+
+
+@contextmanager
+def _without_reentrant_checkpoints() -> Iterator[None]:
+    if "apply" in vars(CheckpointFunction):
+        yield
+        return
+    CheckpointFunction.apply = lambda block, _, *inputs: checkpoint(block, *inputs, use_reentrant=False)
+    try:
+        yield
+    finally:
+        del CheckpointFunction.apply
+
+
+@contextmanager
+def _still_checkpointed(module: Any) -> Iterator[None]:
+    """A layer of transformers saves its activations only in training mode, which it must not run in."""
+
+    def checkpointed(function: Any, *inputs: Any) -> Any:
+        return checkpoint(replaced(module, "training", False)(function), *inputs, use_reentrant=False)
+
+    with ExitStack() as stack:
+        if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__):
+            stack.enter_context(replaced(module, "training", True))
+            stack.enter_context(replaced(module, "_gradient_checkpointing_func", checkpointed))
+        if getattr(getattr(module, "config", None), "use_cache", False):
+            stack.enter_context(replaced(module.config, "use_cache", False))
+        yield

@@ -1,0 +1,1 @@
+"""Estimating K-FAC factors from data."""

@@ -1,1 +1,0 @@
-"""Kronecker factors: ``Curvature``, and what it needs for each kind of layer."""

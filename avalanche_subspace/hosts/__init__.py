@@ -1,0 +1,1 @@
+"""The training loops that run a method: any PyTorch optimiser, and Avalanche's strategies."""

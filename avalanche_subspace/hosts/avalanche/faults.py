@@ -1,0 +1,211 @@
+"""Ways round the faults of Avalanche 0.6.0. Each has a test that shows the fault."""
+
+import copy
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from avalanche.distributed import DistributedHelper
+from avalanche.models import IncrementalClassifier, NCMClassifier
+from avalanche.models.cosine_layer import CosineLinear
+from avalanche.training.losses import ICaRLLossPlugin
+from avalanche.training.plugins import (
+    AGEMPlugin,
+    BiCPlugin,
+    GEMPlugin,
+    MIRPlugin,
+    SynapticIntelligencePlugin,
+    bic,
+)
+from avalanche.training.supervised import ER_AML, FeatureReplay, PackNet
+from avalanche.training.supervised.icarl import _ICaRLPlugin
+from avalanche.training.templates.base_sgd import PeriodicEval
+from avalanche.training.utils import cycle
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import MultiStepLR
+from torch.utils.hooks import RemovableHandle
+
+from avalanche_subspace.core.state import PlainState, StateDict
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
+
+
+def repair_checkpoints() -> None:
+    """Make Avalanche's ``save_checkpoint`` work. Importing any of our plugins does this."""
+    # torch.optim deletes its submodules' names, so dill cannot find the optimisers' classes.
+    for name, module in list(sys.modules.items()):
+        package, _, child = name.rpartition(".")
+        if package == "torch.optim" and not hasattr(torch.optim, child):
+            setattr(torch.optim, child, module)
+    # These hold generators, which cannot be pickled. Between experiences none has started.
+    AGEMPlugin.__getstate__ = lambda self: vars(self) | {"buffer_dliter": None}
+    AGEMPlugin.__setstate__ = _restore_agem
+    ER_AML.__getstate__ = lambda self: vars(self) | {"pos_neg_loaders": None}
+    for kind in (MIRPlugin, FeatureReplay):
+        kind.__getstate__, kind.__setstate__ = _state_with_loader, _restore_loader
+
+
+def repair_packnet() -> None:
+    """``PackNet`` keeps its ``plugins`` as one item of its list, and so never calls them."""
+    construct = PackNet.__init__
+
+    @wraps(construct)
+    def construct_with_our_plugins(self: Any, *arguments: Any, **options: Any) -> None:
+        construct(self, *arguments, **options)
+        if isinstance(given := self.plugins[0], list) and any(
+            isinstance(plugin, PlainState) for plugin in given
+        ):
+            self.plugins[:1] = given
+
+    PackNet.__init__ = construct_with_our_plugins
+
+
+def _restore_agem(plugin: Any, state: StateDict) -> None:
+    vars(plugin).update(state, buffer_dliter=iter(state["buffer_dataloader"] or []))
+
+
+def _state_with_loader(plugin: Any) -> StateDict:
+    batches = plugin.replay_loader
+    return vars(plugin) | {"replay_loader": batches and batches.gi_frame.f_locals["loader"]}
+
+
+def _restore_loader(plugin: Any, state: StateDict) -> None:
+    loader = state["replay_loader"]
+    vars(plugin).update(state, replay_loader=None if loader is None else cycle(loader))
+
+
+@contextmanager
+def working_synaptic_intelligence() -> Iterator[None]:
+    """On a CPU, its records of the old weights are views of the live ones, so its penalty is always 0."""
+    record = SynapticIntelligencePlugin.extract_weights
+
+    def record_copies(model: nn.Module, target: Mapping[str, Any], excluded: set[str]) -> None:
+        record(model, target, excluded)
+        for weights in target.values():
+            weights.data = weights.data.clone()
+
+    with patch.object(SynapticIntelligencePlugin, "extract_weights", staticmethod(record_copies)):
+        yield
+
+
+def has_plugin(strategy: Strategy, *kinds: type) -> bool:
+    return any(isinstance(plugin, kinds) for plugin in strategy.plugins)
+
+
+@contextmanager
+def repairs_for(strategy: Strategy) -> Iterator[None]:
+    """The patches that this strategy's plugins need while it trains, and no others."""
+    with ExitStack() as stack:
+        if has_plugin(strategy, SynapticIntelligencePlugin):
+            stack.enter_context(working_synaptic_intelligence())
+        if has_plugin(strategy, BiCPlugin):
+            stack.enter_context(patch.object(bic, "MultiStepLR", _schedule_without_verbose))
+        yield
+
+
+def _schedule_without_verbose(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
+    """torch has removed that argument."""
+    return MultiStepLR(*arguments, **options)
+
+
+def make_gradients_viewable(strategy: Strategy) -> None:
+    """AGEM and GEM flatten gradients with ``view``, which fails on channels-last weights."""
+    if has_plugin(strategy, AGEMPlugin, GEMPlugin):
+        for parameter in strategy.model.parameters():
+            parameter.data = parameter.data.contiguous()
+
+
+def random_state_for(device: torch.device) -> AbstractContextManager[Any]:
+    """``RNGManager`` starts every GPU that is counted, even for a CPU run, and a driver may be too old."""
+    return nullcontext() if device.type == "cuda" else patch.object(torch.cuda, "device_count", lambda: 0)
+
+
+def without_distributed_mode() -> AbstractContextManager[Any]:
+    """Once processes are joined, Avalanche splits its loaders, pads them with repeats and refuses loggers."""
+    return patch.multiple(type(DistributedHelper), is_distributed=False, is_main_process=True)
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, also of a ``FeatureExtractorModel``, which keeps features with their graph."""
+    kept = (value for module in model.modules() for value in vars(module).values())
+    return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
+
+
+@contextmanager
+def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
+    """``NCMClassifier`` fails before it has a class. Inside, it makes one up."""
+    with ExitStack() as stack:
+        for head in model.modules():
+            if isinstance(head, NCMClassifier) and not head.class_means_dict:
+                stack.enter_context(patch.multiple(head, class_means_dict={}, max_class=0))
+        yield
+
+
+def run_before_consumers(strategy: Strategy, plugin: Any, *others: type) -> None:
+    """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, our readers and these
+    ``others``.
+
+    Safe inside one of that plugin's hooks: the plugins after it keep their positions.
+    """
+    plugins = strategy.plugins
+    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval, *others)
+    first = next(
+        i
+        for i, p in enumerate(plugins)
+        if p is plugin or isinstance(p, consumers) or getattr(p, "READS_WEIGHTS", False)
+    )
+    plugins.insert(first, plugins.pop(plugins.index(plugin)))
+
+
+def run_before_evaluation(strategy: Strategy, plugin: Any) -> None:
+    """A plugin that was appended to the strategy's list comes after its evaluation."""
+    plugins = strategy.plugins
+    first = next(
+        i
+        for i, p in enumerate(plugins)
+        if p is plugin or p is strategy.evaluator or isinstance(p, PeriodicEval)
+    )
+    plugins.insert(first, plugins.pop(plugins.index(plugin)))
+
+
+def request_final_evaluation(strategy: Strategy) -> None:
+    """Periodic evaluation skips the end of an experience if the last epoch was just evaluated."""
+    for plugin in strategy.plugins:
+        if isinstance(plugin, PeriodicEval):
+            plugin.do_final = plugin.eval_every >= 0
+
+
+def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
+    """Task and cosine heads write their logits into a float32 tensor, which fails under autocast."""
+    heads = (module for module in model.modules() if isinstance(module, IncrementalClassifier | CosineLinear))
+    return [head.register_forward_hook(lambda _, __, logits: logits.float()) for head in heads]
+
+
+def release_training_data(strategy: Strategy) -> None:
+    """``JointTraining`` keeps its loader after training, which would swell a checkpoint."""
+    strategy._train_cleanup()
+
+
+def with_dataset(experience: Any, dataset: Any) -> Any:
+    """Avalanche's own validation split loses the task labels and benchmark that strategies need."""
+    result = copy.copy(experience)
+    result._dataset = dataset
+    return result
+
+
+@contextmanager
+def without_deprecation_notices() -> Iterator[None]:
+    """Avalanche's replay strategies call its own deprecated methods, and override any filter for it."""
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def show_others(message: Any, category: Any, *details: Any, **options: Any) -> None:
+            if category is not DeprecationWarning or not str(message).startswith("Call to deprecated"):
+                show(message, category, *details, **options)
+
+        warnings.showwarning = show_others
+        yield

@@ -1,0 +1,153 @@
+"""The objective of an Avalanche strategy: its own forward pass and criterion, on its current experience."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from avalanche.training.templates.problem_type import SupervisedProblem
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from avalanche_subspace.core.data.loss_reduction import Kind, kind_of_loss
+from avalanche_subspace.core.data.objective import Samples
+from avalanche_subspace.core.data.outputs import differentiable_outputs, in_logits_units, without_ignored
+from avalanche_subspace.core.data.structure import rows_are_independent
+from avalanche_subspace.core.isolation import private_randomness
+from avalanche_subspace.core.parallel import ProcessGroup
+from avalanche_subspace.core.state import Arguments
+from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
+from avalanche_subspace.heads.gaussians import captured_features
+from avalanche_subspace.hosts.avalanche.batches import is_batchable, read_batch
+from avalanche_subspace.hosts.avalanche.strategy import (
+    Strategy,
+    borrowed,
+    measuring,
+    process_group_of,
+    run_forward,
+)
+
+Collate = Callable[[list[Any]], Any]
+# The samples in each of the two batches that show how a loss combines samples.
+PROBE_ROWS = 16
+
+
+def collate_of(dataset: Any, given: Collate | None) -> Collate:
+    """``given`` is a ``collate_fn`` that was passed to ``strategy.train``."""
+    return given or getattr(dataset, "collate_fn", None) or default_collate
+
+
+def largest_batch(strategy: Strategy, collate: Collate) -> int | None:
+    """None for any size. Samples that are padded together, or trained on singly, may not stack."""
+    return None if collate is default_collate and strategy.train_mb_size > 1 else strategy.train_mb_size
+
+
+def smallest_batch(strategy: Strategy, population: int, train_arguments: Arguments) -> int:
+    size = strategy.train_mb_size
+    return min(size if train_arguments.get("drop_last") else population % size or size, population)
+
+
+class StrategyObjective:
+    """Each row is one sample of the strategy's adapted data set, or of another ``dataset``."""
+
+    row_size = 1
+    measured: dict[Hashable, Any] | None = None
+
+    def __init__(self, strategy: Strategy, train_arguments: Arguments, dataset: Any = None) -> None:
+        self._strategy, self._dataset = strategy, strategy.adapted_dataset if dataset is None else dataset
+        self._collate = collate_of(self._dataset, train_arguments.get("collate_fn"))
+        self.smallest = smallest_batch(strategy, len(self._dataset), train_arguments)
+        self._largest = largest_batch(strategy, self._collate)
+        self._kind: Kind | None = None
+        self._mixes_rows: bool | None = None
+        self.population, self.batch_size = len(self._dataset), strategy.train_mb_size
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        return process_group_of(self._strategy)
+
+    def read(self, indices: Tensor) -> Samples:
+        if self._collate is default_collate and is_batchable(self._dataset):
+            device = self._strategy.device
+            samples = Samples.of([part.to(device) for part in read_batch(self._dataset, indices, device)])
+            return replace(samples, largest=self._largest, process_group=self.process_group)
+        items = [self._dataset[index] for index in indices.tolist()]
+
+        def batch(rows: Tensor) -> Any:
+            with private_randomness(0):  # A collate function may augment, and must do so alike each time.
+                return self._collate([items[row] for row in rows.tolist()])
+
+        return Samples(len(items), batch, largest=self._largest, process_group=self.process_group)
+
+    def with_loss_rules(self, samples: Samples) -> Samples:
+        alike = torch.ones(samples.count)
+        if self._largest is None:
+            samples = replace(samples, smallest=self.smallest)
+        if self._mixes_rows is None and samples.count > 1:
+            self._mixes_rows = self._largest is None and not self._rows_are_independent(samples)
+        if self._mixes_rows:
+            self._kind = "coupled"
+        elif self._largest != 1 and self._is_plain_mean(samples):
+            return replace(samples, weights=alike)
+        if self._kind is None and samples.count > 1:
+            self._kind = self._find_kind(samples)
+        if self._kind == "coupled":
+            return replace(samples, largest=self.batch_size, exact=True, weights=alike)
+        return replace(samples, summed=self._kind == "sum")
+
+    def outputs(self, batch: Any) -> list[Tensor]:
+        with captured_features(self._strategy.model) as features, self._after_forward(batch):
+            if features:
+                return in_logits_units(features)
+            strategy = self._strategy
+            labels = strategy.mb_y if hasattr(strategy._criterion, "ignore_index") else None
+            return [
+                without_ignored(y, labels, strategy._criterion)
+                for y in differentiable_outputs(strategy.mb_output)
+            ]
+
+    def loss(self, batch: Any) -> Tensor:
+        with self._after_forward(batch):
+            return self._strategy.criterion().sum()
+
+    @contextmanager
+    def _after_forward(self, batch: Any) -> Iterator[None]:
+        strategy = self._strategy
+        # The fixed seed makes even a model that samples in evaluation mode one fixed function.
+        with borrowed(strategy, batch), measuring(strategy.model), private_randomness(0):
+            strategy.mb_output = run_forward(strategy)
+            yield
+
+    def _rows_are_independent(self, samples: Samples) -> bool:
+        """They are not under BatchNorm without running statistics, for example."""
+        rows = torch.arange(min(samples.count, max(self.smallest, PROBE_ROWS)))
+        others = torch.where(rows < len(rows) // 2, samples.count - 1, rows)
+        return rows_are_independent(self.outputs, lambda: (samples.batch(rows), samples.batch(others)))
+
+    def _is_plain_mean(self, samples: Samples) -> bool:
+        """The usual case needs no extra passes: cross-entropy with one counted label for each sample."""
+        strategy, criterion = self._strategy, self._strategy._criterion
+        stock = getattr(strategy.criterion, "__func__", None) is SupervisedProblem.criterion
+        if not stock or type(criterion) is not nn.CrossEntropyLoss or self._largest is not None:
+            return False
+        if criterion.weight is not None or criterion.reduction != "mean":
+            return False
+        with borrowed(strategy, samples.whole()):
+            labels = strategy.mb_y
+        return isinstance(labels, Tensor) and not (labels == criterion.ignore_index).any()
+
+    def _find_kind(self, samples: Samples) -> Kind:
+        """A loss that is "coupled" is taken on batches of exactly the training's size."""
+        rows = min(
+            max(PROBE_ROWS, samples.smallest), samples.count // 2, (self._largest or samples.count) // 2
+        )
+        if not rows:
+            return "coupled"
+        trainable = (parameter for parameter in self._strategy.model.parameters() if parameter.requires_grad)
+        loss = SecondOrderLoss(self.loss, trainable, fast=False)
+        first, second = torch.arange(2 * rows).split(rows)
+        try:
+            return kind_of_loss(lambda each: loss.signature(samples.batch(each)), first, second)
+        except (RuntimeError, ValueError):  # The model or the loss takes no other size.
+            return "coupled"

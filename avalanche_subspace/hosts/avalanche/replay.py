@@ -1,0 +1,146 @@
+"""A strategy's replay memory and features, through one small interface.
+
+A strategy offers it with two methods. Either may be left out where the default finds the answer.
+
+    def replay_memory(self):                        # a data set of (x, y) or (x, y, task label)
+    def features_and_logits(self, x, task_labels):  # the head's input, and the class scores
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from avalanche.benchmarks.utils import make_avalanche_dataset
+from avalanche.benchmarks.utils.transform_groups import DefaultTransformGroups
+from avalanche.models import IncrementalClassifier, NCMClassifier
+from avalanche.models.cosine_layer import CosineIncrementalClassifier
+from avalanche.training.supervised.icarl import _ICaRLPlugin
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.utils.data import TensorDataset
+
+from avalanche_subspace.core.data.outputs import logits_of
+from avalanche_subspace.core.tensors import at_least_float32
+from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed
+
+# From a batch, as the strategy's loader would give it, to the features and the class scores.
+Forward = Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
+
+
+def find_memory(strategy: Strategy) -> Callable[[], Any]:
+    """A function that gives the strategy's exemplars as they are at the time of the call."""
+    owner: Any
+    for owner in (strategy, *strategy.plugins):
+        if hasattr(owner, "replay_memory"):
+            return owner.replay_memory
+    for owner in (strategy, *strategy.plugins):
+        if hasattr(getattr(owner, "storage_policy", None), "buffer"):
+            return lambda: owner.storage_policy.buffer.train()
+        if isinstance(owner, _ICaRLPlugin):
+            return lambda: _icarl_memory(owner)
+    raise ValueError(
+        f"EOPCPlugin needs a replay memory, and {type(strategy).__name__} has none. Use Replay, ICaRL, "
+        "DER or ER_ACE, add a ReplayPlugin, or give the strategy a replay_memory() method that returns a "
+        "data set."
+    )
+
+
+def _icarl_memory(plugin: Any) -> Any:
+    if not plugin.x_memory:
+        return []
+    labels = torch.tensor([label for labels in plugin.y_memory for label in labels])
+    exemplars = TensorDataset(torch.cat(plugin.x_memory).cpu(), labels)
+    transform = DefaultTransformGroups((plugin.buffer_transform, None))
+    return make_avalanche_dataset(exemplars, transform_groups=transform)
+
+
+def predicts_by_nearest_mean(strategy: Strategy) -> bool:
+    """Whether evaluation compares features with the exemplars' class means, and does not use the head."""
+    classifier = getattr(strategy.model, "eval_classifier", None)
+    return isinstance(classifier, NCMClassifier) or getattr(strategy, "evaluation", None) == "nearest_mean"
+
+
+def check_classifies(strategy: Strategy) -> None:
+    """Refuse a task that is not one class for each sample, on the sight of a training batch."""
+    if hasattr(strategy, "features_and_logits"):
+        return
+    logits, labels = logits_of(strategy.mb_output), strategy.mb_y
+    if not isinstance(logits, Tensor) or logits.ndim > 2:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"EOPCPlugin needs one row of class scores for each sample, and the model gives {found}. Return "
+            "the scores or an object with .logits, or give the strategy a features_and_logits() method."
+        )
+    classes = max(logits[0].numel(), 2)
+    single = isinstance(labels, Tensor) and labels.numel() == len(labels)
+    if not single or not ((labels == labels.long()) & (labels >= 0) & (labels < classes)).all():
+        raise ValueError(
+            "EOPCPlugin needs one class id for each sample, and these targets are something else, such as "
+            "several labels or real numbers. CurvaturePathPlugin and SubspaceProtectionPlugin take any."
+        )
+
+
+def find_forward(strategy: Strategy, examples: Sequence[Sequence[Any]]) -> Forward:
+    """``examples`` has a batch for each task label, and shows which heads there are."""
+    if (own := getattr(strategy, "features_and_logits", None)) is not None:
+
+        def through_own_method(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
+            with borrowed(strategy, batch):
+                x, task_labels = strategy.mbatch[0], strategy.mbatch[-1]
+            return own(x, task_labels)
+
+        return through_own_method
+    heads = {_head(strategy, batch) for batch in examples}
+
+    def forward(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        # Task heads run one after another, so the rows come by task: the same order in every pass.
+        features: list[Any] = []
+        with ExitStack() as stack:
+            for head in heads:
+                stack.enter_context(head.register_forward_pre_hook(lambda _, x: features.extend(x[:1])))
+            logits = _class_scores(strategy, batch)
+        blocks = [block.flatten(1) for block in features if isinstance(block, Tensor)]
+        return at_least_float32(torch.cat(blocks)) if blocks else logits, logits
+
+    return forward
+
+
+def _class_scores(strategy: Strategy, batch: Sequence[Any]) -> Tensor:
+    with borrowed(strategy, batch):
+        logits = at_least_float32(logits_of(strategy.forward()))
+    logits = logits.reshape(len(logits), -1)
+    # One logit z stands for the two scores 0 and z, whose cross-entropy is the binary one.
+    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 and not _has_growing_head(strategy.model) else logits
+
+
+def _has_growing_head(model: nn.Module) -> bool:
+    return any(isinstance(m, IncrementalClassifier | CosineIncrementalClassifier) for m in model.modules())
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    if isinstance(module, parametrize.ParametrizationList):
+        return False
+    # A parametrised layer, such as one with weight normalisation, keeps its matrix in a child.
+    return any(p.ndim > 1 for p in module.parameters(recurse=parametrize.is_parametrized(module)))
+
+
+def _head(strategy: Strategy, batch: Sequence[Any]) -> nn.Module:
+    """The last module to finish that has a weight matrix, or is one of Avalanche's heads."""
+    model = strategy.model
+    finished: list[nn.Module] = []
+    hooks = [
+        module.register_forward_hook(lambda module, *_: finished.append(module))
+        for module in model.modules()
+        if isinstance(module, IncrementalClassifier | CosineIncrementalClassifier) or _has_matrix(module)
+    ]
+    try:
+        with torch.no_grad():
+            _class_scores(strategy, batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    # A model that holds an embedding itself finishes last, but its head is among its layers.
+    layers = [module for module in finished if module is not model]
+    return layers[-1] if layers else model

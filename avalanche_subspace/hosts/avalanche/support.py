@@ -1,0 +1,60 @@
+"""Which of Avalanche's strategies a plugin cannot serve, and why."""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+from avalanche.distributed import DistributedHelper
+from avalanche.training import supervised
+from avalanche.training.plugins import BiCPlugin, CoPEPlugin, FromScratchTrainingPlugin, GDumbPlugin
+from avalanche.training.templates import SupervisedMetaLearningTemplate
+
+from avalanche_subspace.hosts.avalanche.strategy import Strategy
+
+
+class Need(Enum):
+    """What a plugin asks of a strategy."""
+
+    STEPS = auto()
+    SEVERAL_EXPERIENCES = auto()
+    ONE_MODEL = auto()
+    FREE_WEIGHTS = auto()
+    CLASS_SCORES = auto()
+    OWN_PREDICTIONS = auto()
+
+
+# For a strategy or one of its plugins: the needs that it cannot meet, and the reason.
+_LIMITS: list[tuple[Any, set[Need], str]] = [
+    (SupervisedMetaLearningTemplate, {Need.STEPS}, "updates the weights in inner and outer loops of its own"),
+    (supervised.StreamingLDA, set(Need), "takes no gradient steps"),
+    (supervised.ExpertGateStrategy, set(Need), "trains a separate network for each experience"),
+    (supervised.AR1, set(Need), "replays inner activations, in a network and a loop of its own"),
+    (supervised.LearningToPrompt, set(Need), "trains prompts for a frozen network of its own"),
+    (supervised.JointTraining, {Need.SEVERAL_EXPERIENCES}, "trains on all experiences at once"),
+    ((GDumbPlugin, FromScratchTrainingPlugin), {Need.ONE_MODEL}, "starts each experience from new weights"),
+    (supervised.PNNStrategy, {Need.ONE_MODEL}, "trains new columns for each experience, and freezes the old"),
+    (supervised.PackNet, {Need.FREE_WEIGHTS, Need.OWN_PREDICTIONS}, "fixes single weights for each task"),
+    ((BiCPlugin, CoPEPlugin), {Need.OWN_PREDICTIONS}, "has a last step of its own in evaluation"),
+    (supervised.AETraining, {Need.CLASS_SCORES}, "trains no classifier"),
+    (supervised.VAETraining, {Need.CLASS_SCORES}, "trains no classifier"),
+    (supervised.SCR, {Need.CLASS_SCORES}, "trains a projection and no class scores"),
+    (supervised.FeatureReplay, {Need.CLASS_SCORES}, "stores features and no inputs"),
+]
+
+
+def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]) -> None:
+    if DistributedHelper.is_distributed and DistributedHelper.world_size > 1:
+        raise ValueError(
+            f"{type(plugin).__name__} cannot work in Avalanche's distributed mode, which does not keep the "
+            "processes' models equal. Use the runner's --processes, or Protection or CurvaturePath in a "
+            "loop of your own."
+        )
+    if getattr(strategy, "trains_once", False) and any(needs):
+        raise ValueError(
+            f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which trains only once."
+        )
+    for kind, unmet, reason in _LIMITS:
+        if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):
+            raise ValueError(
+                f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which {reason}."
+            )

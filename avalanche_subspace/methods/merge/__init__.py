@@ -1,0 +1,1 @@
+"""Curvature-weighted interpolation between two versions of a model."""
