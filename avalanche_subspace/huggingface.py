@@ -16,7 +16,7 @@ from avalanche_subspace.core.isolation import evaluation_mode, private_randomnes
 from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.curvature.curvature import Curvature
-from avalanche_subspace.hosts.optimizer import Handle
+from avalanche_subspace.hosts.pytorch import Handle
 from avalanche_subspace.methods.consolidation import Consolidation, Outcome
 from avalanche_subspace.methods.protection import Protection
 

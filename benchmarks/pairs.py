@@ -16,7 +16,9 @@ from avalanche.logging import BaseLogger
 from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
+from avalanche_subspace.core.endpoints import Endpoints, snapshot
 from avalanche_subspace.core.isolation import evaluation_mode
+from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.experiments.config.catalog import find_config
 from avalanche_subspace.experiments.config.schema import Settings, load_config
 from avalanche_subspace.experiments.config.settings import checked_settings
@@ -27,7 +29,6 @@ from avalanche_subspace.experiments.run.streams import Streams, build_streams
 from avalanche_subspace.hosts.avalanche.batches import read_batch, whole_batch_loading
 from avalanche_subspace.hosts.avalanche.replay import find_memory
 from avalanche_subspace.paths.base import Path as WeightPath
-from avalanche_subspace.paths.ends import Ends, snapshot
 
 CPU = torch.device("cpu")
 VALIDATION = 0.1
@@ -111,11 +112,11 @@ class Pair:
 
     def along(self, path: WeightPath) -> dict[str, list[float]]:
         """The accuracies at ``PLACES``."""
-        ends, rows = Ends(self.strategy.model, self.earlier), []
+        endpoints, rows = Endpoints(Weights(self.strategy.model), start=self.earlier), []
         for at in PLACES:
-            ends.load(path.point(at), at)
+            endpoints.load_point(path.point(at), at)
             rows.append(self.accuracy())
-        ends.load_end()
+        endpoints.load_end()
         return {group: [row[group] for row in rows] for group in rows[0]}
 
 
@@ -123,7 +124,7 @@ class _Start(SupervisedPlugin):
     """Sees the model once its head has grown."""
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
-        self.weights = snapshot(strategy.model)
+        self.weights = snapshot(Weights(strategy.model))
 
 
 def pairs(method: Settings, count: int, folder: Path | None = None) -> Iterator[Pair]:

@@ -1,4 +1,4 @@
-"""How our objects go into checkpoints."""
+"""How our objects go into state dicts and checkpoints."""
 
 import inspect
 from typing import Any, NotRequired, TypedDict
@@ -14,6 +14,8 @@ Arguments = dict[str, Any]
 
 
 class Pickled(TypedDict):
+    """The pickle of a ``PlainState``. ``extra`` has the attributes that a user's subclass has added."""
+
     version: int
     settings: Arguments
     data: StateDict
@@ -28,8 +30,19 @@ def check_version(owner: object, version: int) -> None:
         )
 
 
+def with_header(method: str, data: StateDict) -> StateDict:
+    """A state dict that names its format version and the method that it belongs to."""
+    return {"version": STATE_VERSION, "method": method, **data}
+
+
+def check_header(method: str, owner: object, state: StateDict) -> None:
+    if state.get("method") != method:
+        raise ValueError(f"This is not the state_dict() of a {method}")
+    check_version(owner, state["version"])
+
+
 def without_unused(kind: Any, settings: Arguments) -> Arguments:
-    """What has been recorded may have a value for a setting that its mode does not use."""
+    """Recorded settings, less those that their mode does not use and that the constructor would refuse."""
     try:
         kind(**settings)
     except UnusedSettingError as error:
@@ -38,7 +51,7 @@ def without_unused(kind: Any, settings: Arguments) -> Arguments:
 
 
 class PlainState:
-    """Pickles as a versioned dictionary of plain data, so that later releases can open it.
+    """An object that pickles as a versioned dictionary of plain data, so that later releases can open it.
 
     A subclass keeps each constructor argument in the attribute of that name. Loading calls the
     constructor, so an argument that a later release adds gets its default.
@@ -65,6 +78,7 @@ class PlainState:
 
     @classmethod
     def _own_class(cls) -> Any:
+        """The nearest class of this package, from which a user's class derives."""
         return next(base for base in cls.__mro__ if base.__module__.startswith("avalanche_subspace."))
 
     def _save(self) -> StateDict:

@@ -1,4 +1,4 @@
-"""Between a list of tensors and one flat vector."""
+"""Small operations on tensors: flat vectors, precision, and tensors that have grown."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,17 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from avalanche_subspace.core import mutation
-
-_BLOCK = 1 << 18
+# A chunk of this many float32 numbers takes 1 MB, so temporary copies of it are negligible.
+_CHUNK_ENTRIES = 1 << 18
 
 
 def flatten(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().to_dense().reshape(-1) for tensor in tensors])
-
-
-def flat_gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    return at_least_float32(flatten(torch.autograd.grad(loss, parameters, materialize_grads=True)))
 
 
 def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
@@ -25,50 +20,56 @@ def unflatten(vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
 
 
-@torch.no_grad()
-def assign(tensors: Sequence[Tensor], vector: Tensor) -> None:
-    for tensor, piece in zip(tensors, unflatten(vector, tensors), strict=True):
-        tensor.copy_(piece)
-    mutation.allow(tensors)
+def flat_gradient(loss: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    return at_least_float32(flatten(torch.autograd.grad(loss, parameters, materialize_grads=True)))
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
-    """In float32 at least."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def to_float64(tensor: Tensor) -> Tensor:
-    """On the CPU. It moves first, because Apple's mps cannot even cast to float64."""
+    """The tensor in float64 on the CPU. It moves first, because Apple's mps cannot even cast to float64."""
     return tensor.cpu().double()
 
 
 def cast_like(double: Tensor, other: Tensor) -> Tensor:
-    """The way back from ``in_double``."""
+    """The way back from ``to_float64``, to the type and the device of ``other``."""
     return double.to(other.dtype).to(other.device)
 
 
+def fits_within(shape: Sequence[int], larger: Sequence[int]) -> bool:
+    """Whether a tensor of the ``larger`` shape may be one of this ``shape`` that has grown."""
+    return len(shape) == len(larger) and all(size <= limit for size, limit in zip(shape, larger, strict=True))
+
+
 def common_slice(first: Sequence[int], second: Sequence[int]) -> tuple[slice, ...]:
-    """The index of what a tensor keeps when it grows from one of these shapes to the other."""
+    """The index of the leading entries that tensors of these two shapes both have."""
     return tuple(slice(min(sizes)) for sizes in zip(first, second, strict=True))
 
 
 def zero_padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """``tensor`` in this shape, with zeros for what it lacks."""
-    result, corner = tensor.new_zeros(tuple(shape)), common_slice(tensor.shape, shape)
-    result[corner] = tensor[corner]
+    """A new tensor of this shape, with the entries of ``tensor`` and zeros for those that it lacks."""
+    result = tensor.new_zeros(tuple(shape))
+    common = common_slice(tensor.shape, shape)
+    result[common] = tensor[common]
     return result
 
 
-def resized_like(earlier: Tensor | None, current: Tensor) -> Tensor:
-    """``earlier`` in the shape of ``current``, which fills in what it lacks."""
-    result = current.detach().clone()
-    if earlier is not None and earlier.ndim == current.ndim:
-        corner = common_slice(earlier.shape, current.shape)
-        result[corner] = earlier[corner]
+def resized_like(tensor: Tensor, template: Tensor) -> Tensor:
+    """``tensor`` in the shape, type and device of ``template``, which supplies the entries that it lacks."""
+    if tensor.shape == template.shape:
+        return tensor.to(template)
+    result = template.detach().clone()
+    if tensor.ndim == template.ndim:
+        common = common_slice(tensor.shape, template.shape)
+        result[common] = tensor[common]
     return result
 
 
 def row_chunks(shape: Sequence[int]) -> list[Any]:
     """Indices that cut a large tensor into pieces whose temporary copies stay small."""
-    rows = max(_BLOCK // max(math.prod(shape[1:]), 1), 1)
-    return [slice(first, first + rows) for first in range(0, shape[0], rows)] if shape else [...]
+    if not shape:
+        return [...]
+    rows = max(_CHUNK_ENTRIES // max(math.prod(shape[1:]), 1), 1)
+    return [slice(first, first + rows) for first in range(0, shape[0], rows)]

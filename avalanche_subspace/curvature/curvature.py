@@ -1,89 +1,66 @@
-"""The one owner of old tasks' curvature. Every method reads it here."""
+"""The curvature of the earlier tasks, as an operator on changes of the weights."""
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core import adapters
+from avalanche_subspace.core.checks import check_choice, check_counts, check_range
 from avalanche_subspace.core.data.loaders import Data, Forward, as_objective
 from avalanche_subspace.core.data.objective import Objective
-from avalanche_subspace.core.data.structure import Roles, roles_in
+from avalanche_subspace.core.data.sampling import OUTPUTS, Outputs, output_passes
+from avalanche_subspace.core.data.structure import ModelStructure
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.precision import full_precision
-from avalanche_subspace.core.state import STATE_VERSION, StateDict, check_version
-from avalanche_subspace.core.tensors import at_least_float32, common_slice, flatten, resized_like
-from avalanche_subspace.core.weights import Patterns, Weights, as_patterns, is_selected
-from avalanche_subspace.curvature import blocks_old as factors
-from avalanche_subspace.curvature import factors as lowrank
-from avalanche_subspace.curvature.blocks_old import Factors
-from avalanche_subspace.curvature.eigenbasis import Basis, eigenbasis
-from avalanche_subspace.curvature.estimation import request as measuring
-from avalanche_subspace.curvature.estimation.moments import Moments
-from avalanche_subspace.curvature.factors import RANK, Factor
-from avalanche_subspace.curvature.layers import Layer, as_layer
-from avalanche_subspace.curvature.layers.lora import merged
-
-
-@dataclass(frozen=True)
-class LayerCurvature:
-    """``outputs`` ⊗ ``inputs`` is the sum over the tasks, for the columns of ``layer``."""
-
-    layer: Layer
-    outputs: Factor
-    inputs: Factor
-    tasks: float
-    mean: Tensor | None = None
-
-    def only(self, wanted: Callable[[Tensor], bool]) -> "LayerCurvature":
-        layer, columns = self.layer.only(wanted)
-        return replace(self, layer=layer, inputs=lowrank.part(self.inputs, columns))
-
-    def bases(self) -> tuple[Basis, Basis]:
-        return eigenbasis(self.outputs), eigenbasis(self.inputs)
-
-
-class DiagonalCurvature(NamedTuple):
-    """``values`` is for the leading corner of the ``parameters``, which have this ``shape`` when joined."""
-
-    parameters: list[Tensor]
-    shape: torch.Size
-    values: Tensor
+from avalanche_subspace.core.state import StateDict, check_header, with_header
+from avalanche_subspace.core.tensors import at_least_float32, resized_like
+from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
+from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
+from avalanche_subspace.curvature.blocks.base import Block, Tensors
+from avalanche_subspace.curvature.estimation.estimator import Estimator
+from avalanche_subspace.curvature.estimation.moments import Metric
+from avalanche_subspace.curvature.factors import DEFAULT_RANK
+from avalanche_subspace.curvature.task_sum import TaskSum
 
 
 class Curvature:
-    """How much a model's outputs on old tasks mind each change of its weights.
+    """A K-FAC approximation of the earlier tasks' Gauss–Newton matrix.
 
-    Measure it once, where the old data is, and ship it with the weights. ``Protection.remember``,
-    ``CurvaturePath`` and ``ProtectionCallback`` take it in place of batches. It holds no samples, and its
-    size does not grow with the number of tasks.
+    The matrix is C = Σ E[JᵀJ], summed over the tasks, where J is the Jacobian of the model's outputs by its
+    weights. So δᵀ·C·δ estimates the mean squared change of the old outputs when the weights change by δ. It
+    needs no labels and holds no samples, and its size does not grow with the number of tasks.
 
-    For a linear or convolutional layer, it is G ⊗ A. A is the second moment of the layer's inputs, and G
-    that of the gradients of the model's outputs by the layer's outputs, so the training loss plays no
-    part. Every other parameter gets one number for each weight: normalisation, embeddings, and any weight
-    that is tied or also used outside its layer. LoRA counts as a change of the weight that it adapts.
-    Several tasks are kept as one Kronecker product with the trace of their sum, which is exact if they
-    agree on G or on A. Passes run in the weights' precision without TF32, sums are in float32 at least, and
+    A linear or convolutional layer has the block G ⊗ A (Martens and Grosse, 2015). A is the second moment of
+    the layer's inputs, and G that of the gradients by its outputs. Every other parameter has a diagonal
+    block: normalisation, embeddings, and any weight that is tied or also used outside its layer. LoRA counts
+    as a change of the weight that it adapts. Parameters that are not covered have zero curvature.
+
+    Several tasks are kept as one Kronecker product with the trace of their sum, which is exact if they agree
+    on G or on A. Passes run in the weights' precision without TF32, sums are in float32 at least, and
     decompositions are in float64 on every device.
+
+    ``Consolidation``, ``Protection``, their plugins and callbacks, and ``CurvaturePath`` take a ``Curvature``
+    in place of batches. ``penalty``, ``@`` and ``solve`` are for methods of your own.
 
     Args:
         model: the model to measure. It may be compiled or wrapped in ``DistributedDataParallel``.
+        outputs: what is measured. ``"logits"`` are centred over the classes, since their mean changes no
+            prediction. ``"values"`` are the model's outputs as they are, as in regression. ``"features"``
+            are the inputs of a classifier's last layer, scaled to a root mean square of 4.
         rank: the number of eigenpairs that are kept of a wide factor, whose other eigenvalues are replaced
             by their mean. A factor is wide if its side n is above twice the rank, and either n is above
             1,024 or the layer has over 250,000 weights. It then takes 4 · rank · n bytes, and 2.5 times
             that while a Nyström sketch gathers it. A convolution with over 512 inputs uses at most 2,048
-            patches of a batch. None keeps every factor whole, in about 12 · n² bytes, and gives layers
+            patches of a batch. None keeps every factor dense, in about 12 · n² bytes, and gives layers
             with a side above 5,000 a diagonal.
-        samples: the number of a task's samples that its curvature rests on, at most ten million.
+        samples: the number of a task's samples to measure on, at most ten million.
         parameters: names or patterns, such as ``"features.*"``, of the parameters to cover. A module's name
             stands for all that it holds. By default, all that train, except Avalanche's task heads.
         forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
-        scaled: whether to keep the true scale, which ``change`` and the forecast of ``explain_forgetting``
-            need. That takes two more backward passes and triples the memory. The protection and the path read
-            each task at a mean eigenvalue of 1.
+        scaled: whether to keep the true scale, which ``change``, ``penalty``, ``@``, ``solve`` and the
+            forecast of ``explain_forgetting`` need. That takes two more backward passes and triples the
+            memory. Our methods do not need it, since they scale each task's blocks to a mean eigenvalue of 1.
 
     Examples:
         >>> curvature = Curvature(model)
@@ -92,32 +69,36 @@ class Curvature:
         >>> train(tuned, torch.optim.SGD(tuned.parameters(), lr=0.1), tasks[1])
         >>> list(curvature.change(tuned))
         ['0', '2']
+        >>> curvature.penalty(tuned).backward()
+        >>> gradients = {name: parameter.grad for name, parameter in tuned.named_parameters()}
+        >>> step = curvature.solve(gradients, damping=1e-3)
+        >>> (curvature @ step)["0.weight"].shape == model[0].weight.shape
+        True
     """
 
     def __init__(
         self,
         model: nn.Module | Weights,
         *,
-        rank: int | None = RANK,
+        outputs: Outputs = "logits",
+        rank: int | None = DEFAULT_RANK,
         samples: int = 2000,
         parameters: Patterns = None,
         forward: Forward | None = None,
         scaled: bool = True,
     ) -> None:
+        check_choice("outputs", outputs, OUTPUTS)
         check_counts(samples=samples, rank=1 if rank is None else rank)
         self.weights = Weights.of(model)
-        self.rank, self.samples, self.parameters, self.forward = (
-            rank,
-            samples,
-            as_patterns(parameters),
-            forward,
-        )
-        self.tasks = 0
-        self.balanced = factors.empty()
-        self.scaled = factors.empty() if scaled else None
-        self.fisher = factors.empty() if scaled else None
-        self.spread = 0.0
-        self.roles = Roles(idle=[], heads=[], statistics=[])
+        self.outputs = outputs
+        self.rank = rank
+        self.samples = samples
+        self.parameters = as_patterns(parameters)
+        self.forward = forward
+        self._sum = TaskSum.empty(with_true_scale=scaled)
+        # What the operators have last worked out, with the layout of the parameters that it holds for.
+        self._live_blocks: tuple[object, BlockDiagonal] | None = None
+        self._inverse: tuple[object, list[Block]] | None = None
 
     def add(self, batches: "Data | Curvature", *, forward: Forward | None = None) -> None:
         """Measure one more task, at the model's weights as they are.
@@ -128,207 +109,240 @@ class Curvature:
             forward: takes the place of the constructor's, for this call.
         """
         if isinstance(batches, Curvature):
-            self._include(batches)
+            self.accumulate(self.checked_sum_of(batches))
             return
         self.check_memory("Curvature")
-        with private_randomness(seed := derived_seed("Curvature", self.tasks)):
+        seed = derived_seed("Curvature", self.tasks)
+        with private_randomness(seed):
             objective = as_objective(batches, self.weights, self.samples, forward or self.forward)
-            roles = roles_in(self.weights, objective, seed)
-            self.measure(objective, seed)
-        self.roles = roles
+            structure = ModelStructure.observe(self.weights, objective, seed)
+            self.accumulate(self.measure(objective, seed).with_structure(structure))
 
     @torch.no_grad()
     def change(self, other_model: nn.Module) -> dict[str, float]:
-        """By module name, the estimated squared change of the outputs from the model to ``other_model``.
+        """By module name, δᵀ·C·δ for the change δ of the weights from the measured model to ``other_model``.
 
-        Logits are centred over the classes. The squares are summed over the classes, averaged over a task's
+        This estimates the squared change of the outputs, summed over the classes, averaged over a task's
         samples or tokens, and summed over the tasks. Each module counts as if it alone had changed, and
         rows that a head has gained count for nothing. The estimate is for small changes.
         """
-        if self.scaled is None or not self.tasks:
-            raise ValueError("change() needs a Curvature with scaled=True, to which a task has been added")
-        if Weights(other_model).model is self.weights.model:
-            raise ValueError("change() compares two models. Take copy.deepcopy(model) before training.")
-        ours, theirs = (Weights(merged(model)) for model in (self.weights.model, other_model))
-        later, ways = theirs.parameters(), {}
-        for name, parameter in ours.parameters().items():
-            if name not in later or later[name].ndim != parameter.ndim:
-                raise ValueError(f"other_model has no {name} like this model's, so it is not a version of it")
-            ways[name] = resized_like(later[name], at_least_float32(parameter)).sub_(parameter)
-        return self.seen_from(ours).change_along(ways)
+        self._check_is_another(other_model, "change()")
+        return squared_change(self._gauss_newton("change()"), self.weights.model, other_model)
+
+    def penalty(self, model: nn.Module) -> Tensor:
+        """The sum of ``change(model)``, as a tensor that is differentiable by that model's weights.
+
+        Add a multiple of it to a loss for the penalty of the Laplace approximation. Its centre is the
+        measured model, so measure a copy that does not train. Of PEFT's adapters, it takes plain LoRA only.
+        """
+        self._check_is_another(model, "penalty()")
+        blocks = self._live_gauss_newton("penalty()")
+        return torch.stack(list(_quadratic_forms(blocks, self.weights, Weights(model)).values())).sum()
+
+    def __matmul__(self, delta: Tensors) -> dict[str, Tensor]:
+        """C·delta, for tensors by parameter name. Parameters that ``delta`` leaves out count as fixed."""
+        bare = self._by_bare_name(delta)
+        blocks = self._live_gauss_newton("@").restricted(bare)
+        products = {name: torch.zeros_like(tensor) for name, tensor in bare.items()}
+        with full_precision(self.weights.device):
+            for block in blocks.blocks().values():
+                for name, product in block.product(bare).items():
+                    products[name] = products[name] + product
+        return _like(delta, products)
+
+    @torch.no_grad()
+    def solve(self, gradients: Tensors, damping: float) -> dict[str, Tensor]:
+        """(C + damping·I)⁻¹·gradients, for tensors by parameter name. It is not differentiable.
+
+        Parameters that ``gradients`` leaves out count as fixed. The first call after a task decomposes the
+        factors, and later calls with the same names reuse that.
+        """
+        check_range(0, damping=damping)
+        if not damping:
+            raise ValueError("damping must be above 0, because the curvature is singular")
+        bare = self._by_bare_name(gradients)
+        solutions = {name: tensor / damping for name, tensor in bare.items()}
+        with full_precision(self.weights.device):
+            for block in self._decomposed(bare):
+                solutions |= block.apply(lambda values: 1 / (values + damping), bare)
+        return _like(gradients, solutions)
 
     def state_dict(self) -> StateDict:
         """What has been measured, as plain data. ``torch.load(weights_only=True)`` opens it."""
-        return {
-            "version": STATE_VERSION,
-            "method": "Curvature",
-            "tasks": self.tasks,
-            "balanced": self.balanced,
-            "scaled": self.scaled,
-            "fisher": self.fisher,
-            "spread": self.spread,
-            "roles": self.roles,
-        }
+        return with_header("Curvature", self._sum.state_dict())
 
     def load_state_dict(self, state: StateDict) -> None:
         """Replace what has been measured. The settings stay those that this object was given."""
-        if state.get("method") != "Curvature":
-            raise ValueError("This is not the state_dict() of a Curvature")
-        check_version(self, state["version"])
-        check_fits(self.weights, state["balanced"])
-        self.tasks, self.balanced, self.scaled = state["tasks"], state["balanced"], state["scaled"]
-        self.roles, self.fisher, self.spread = state["roles"], state["fisher"], state["spread"]
+        check_header("Curvature", self, state)
+        loaded = TaskSum.from_state_dict(state)
+        loaded.normalised.check_fits(self.weights)
+        self.restore(loaded)
 
-    # What the methods use.
+    def __getstate__(self) -> StateDict:
+        """Pickle as plain data, because a user's plugin may hold this object in a checkpoint."""
+        settings = {
+            name: getattr(self, name) for name in ("outputs", "rank", "samples", "parameters", "forward")
+        }
+        model = self.weights.model if type(self.weights) is Weights else self.weights
+        return self.state_dict() | {"model": model, "settings": settings}
 
-    def seen_from(self, weights: Weights) -> "Curvature":
-        """The same curvature, for another version of the model."""
-        view = copy.copy(self)
-        view.weights = weights
-        return view
+    def __setstate__(self, state: StateDict) -> None:
+        check_header("Curvature", self, state)
+        Curvature.__init__(self, state["model"], **state["settings"])
+        self.restore(TaskSum.from_state_dict(state))
+
+    # What our own methods use.
+
+    @property
+    def sum(self) -> TaskSum:
+        """All that has been measured."""
+        return self._sum
+
+    @property
+    def tasks(self) -> int:
+        return self._sum.tasks
 
     def check_memory(self, subject: str) -> None:
-        measuring.check_memory(self.weights, self.parameters, subject, self.rank)
+        Estimator(self.weights, self.parameters, self.rank).check_memory(subject)
 
-    def measure(self, objective: Objective, seed: int, *, merge_adapters: bool = True) -> None:
-        self.add_moments(self.moments(objective, seed, merge_adapters=merge_adapters))
+    def measure(
+        self,
+        objective: Objective,
+        seed: int,
+        *,
+        outputs: Outputs | None = None,
+        patterns: Sequence[str] | None = None,
+        merge_adapters: bool = True,
+        like: BlockDiagonal | None = None,
+    ) -> TaskSum:
+        """The curvature of one task, which is returned and not added.
 
-    def moments(self, objective: Objective, seed: int, *, merge_adapters: bool) -> Moments:
-        request = measuring.Request(
-            self.samples,
-            self.parameters and tuple(self.parameters),
+        ``seed`` draws the samples. ``outputs`` and ``patterns`` take the place of the constructor's. The
+        blocks get the bias columns of those ``like`` them, which are by default the ones measured so far.
+        """
+        outputs = outputs or self.outputs
+        of_change: Metric = "centred" if outputs == "logits" else "identity"
+        of_divergence: Metric = "fisher" if outputs == "logits" else "identity"
+        true_scale = (of_divergence, of_change) if self._sum.has_true_scale else None
+        estimator = Estimator(
+            self.weights,
+            patterns or self.parameters,
             self.rank,
-            earlier=measuring.columns_of(self.balanced["layers"]),
+            metrics=tuple(dict.fromkeys((*(true_scale or ()), "identity"))),
+            with_traces=true_scale or (),
             merge_adapters=merge_adapters,
-            kinds=("plain",) if self.scaled is None else ("fisher", "centred", "plain"),
         )
-        return measuring.measure(objective, self.weights, request, seed)
-
-    def add_moments(self, moments: Moments) -> None:
-        true = (
-            self.scaled and factors.true_to_scale(moments, each, self.weights)
-            for each in (moments.centred, moments.fisher)
+        passes = output_passes(objective, self.samples, seed, outputs=outputs, weights=self.weights)
+        earlier = like or self._sum.normalised
+        moments = estimator.measure(passes, {name: block.layout for name, block in earlier.layers.items()})
+        return TaskSum(
+            normalised=moments.normalised_blocks(self.weights),
+            gauss_newton=moments.true_scale_blocks(self.weights, of_change) if true_scale else None,
+            fisher=moments.true_scale_blocks(self.weights, of_divergence) if true_scale else None,
+            tasks=1,
+            # Real values have no softmax. Their Fisher information is that of a unit Gaussian.
+            fisher_trace=1.0 if outputs == "values" else moments.fisher_trace,
+            outputs=outputs,
         )
-        self._add(factors.balanced(moments, self.weights), *true, tasks=1, spread=moments.spread)
 
-    def layers(self, *, scaled: bool = False) -> Iterator[tuple[str, LayerCurvature]]:
-        """Those that the model has now, on their devices. One that has grown is larger than its factors."""
-        modules = self.weights.modules()
-        for name, kept in self._factors(scaled)["layers"].items():
-            if layer := as_layer(modules.get(name), kept["bias"], kept["unit"]):
-                device = layer.module.weight.device
-                outputs, inputs = (
-                    lowrank.moved(kept["outputs"], device),
-                    lowrank.moved(kept["inputs"], device),
-                )
-                yield (
-                    name,
-                    LayerCurvature(
-                        layer, lowrank.divided(outputs, kept["count"]), inputs, kept["count"], kept["mean"]
-                    ),
-                )
+    def accumulate(self, tasks: TaskSum) -> None:
+        self.restore(self._sum + tasks)
 
-    def diagonals(self, *, scaled: bool = False) -> Iterator[tuple[str, DiagonalCurvature]]:
-        groups = self.weights.groups()
-        for name, values in self.weights.with_untied_copies(self._factors(scaled)["diagonal"]).items():
-            if name in groups:
-                parameters, shape = groups[name]
-                yield name, DiagonalCurvature(parameters, shape, values.to(parameters[0].device))
+    def restore(self, tasks: TaskSum) -> None:
+        self._sum = tasks
+        self._live_blocks = None
+        self._inverse = None
 
-    @torch.no_grad()
-    def change_along(self, ways: Mapping[str, Tensor], *, scaled: bool = True) -> dict[str, float]:
-        """For these changes of the parameters, by name. Balanced factors give that of one output."""
-        names, changes = {id(p): name for name, p in self.weights.parameters().items()}, dict[str, float]()
-
-        def way(parameter: Tensor) -> Tensor:
-            return (
-                ways[name]
-                if (name := names[id(parameter)]) in ways
-                else torch.zeros_like(at_least_float32(parameter))
-            )
-
-        with full_precision(self.weights.device):
-            for name, each in self.layers(scaled=scaled):
-                matrix = each.layer.join([way(parameter) for parameter in each.layer.parameters])
-                size = 1 if scaled else self.size_of(name) / each.tasks
-                changes[name] = size * lowrank.squared_norm(matrix, each.outputs, each.inputs).item()
-        for name, (parameters, shape, values) in self.diagonals(scaled=scaled):
-            squares = flatten(map(way, parameters)).view(shape)[common_slice(shape, values.shape)].square_()
-            module, size = name.rpartition(".")[0], 1 if scaled else self.size_of(name) / self.tasks
-            changes[module] = changes.get(module, 0) + size * squares.mul_(values).sum().item()
-        return changes
-
-    def in_fisher_norm(self) -> "Curvature":
-        """The same, with the softmax's Fisher information in place of the centred logits' squares."""
-        view = self.seen_from(self.weights)
-        view.scaled = self.fisher
-        return view
-
-    def size_of(self, name: str) -> float:
-        """The true mean eigenvalue of a layer or a diagonal for one output, summed over the tasks."""
-        sizes = self.balanced["sizes"]
-        return sizes[name] if name in sizes else self.weights.with_untied_copies(sizes)[name]
-
-    def _factors(self, scaled: bool) -> Factors:
-        kept = self.scaled if scaled else self.balanced
-        assert kept is not None
-        return kept
-
-    def _include(self, other: "Curvature") -> None:
+    def checked_sum_of(self, other: "Curvature") -> TaskSum:
+        """What another Curvature holds of the parameters that this one covers."""
         if not other.tasks:
             raise ValueError("This Curvature is empty. Call its add() or load_state_dict() first.")
-        if self.scaled is not None and other.scaled is None:
+        if self._sum.has_true_scale and not other.sum.has_true_scale:
             raise ValueError("A Curvature with scaled=False cannot be added to one that keeps the true scale")
-        check_fits(self.weights, other.balanced)
+        other.sum.normalised.check_fits(self.weights)
+        return other.sum.selected(self.parameters)
 
-        def chosen(kept: Factors) -> Factors:
-            return factors.only(
-                kept,
-                lambda name: is_selected(f"{name}.weight".lstrip("."), self.parameters),
-                lambda name: is_selected(name, self.parameters),
-            )
+    def _gauss_newton(self, caller: str) -> BlockDiagonal:
+        if self._sum.gauss_newton is None or not self.tasks:
+            raise ValueError(f"{caller} needs a Curvature with scaled=True, to which a task has been added")
+        return self._sum.gauss_newton
 
-        self._add(
-            chosen(other.balanced),
-            *(each and chosen(each) for each in (other.scaled, other.fisher)),
-            tasks=other.tasks,
-            spread=other.spread,
-        )
-        self.roles = other.roles
+    def _live_gauss_newton(self, caller: str) -> BlockDiagonal:
+        key = [(name, p.shape, p.device) for name, p in self.weights.parameters().items()]
+        if self._live_blocks is None or self._live_blocks[0] != key:
+            self._live_blocks = key, self._gauss_newton(caller).for_model(self.weights)
+        return self._live_blocks[1]
 
-    def _add(self, balanced: Factors, *true: Factors | None, tasks: int, spread: float) -> None:
-        balanced, pairs = (
-            factors.total(self.balanced, balanced),
-            zip((self.scaled, self.fisher), true, strict=True),
-        )
-        self.scaled, self.fisher = (ours and theirs and factors.total(ours, theirs) for ours, theirs in pairs)
-        self.balanced, self.tasks, self.spread = balanced, self.tasks + tasks, self.spread + spread
+    def _check_is_another(self, model: nn.Module, caller: str) -> None:
+        if Weights(model).model is self.weights.model:
+            raise ValueError(f"{caller} compares two models. Take copy.deepcopy(model) before training.")
+
+    def _by_bare_name(self, tensors: Tensors) -> dict[str, Tensor]:
+        """The same tensors in the same order, in float32 at least, under the names of the bare model."""
+        parameters = self.weights.parameters()
+        of_adapters = adapters.adapter_parameters(self.weights)
+        bare = {}
+        for given, tensor in tensors.items():
+            name = self.weights.bare_name(given)
+            if name not in parameters:
+                name = name.removeprefix("module.")  # DistributedDataParallel adds it.
+            if name not in parameters or name in bare:
+                raise ValueError(f"The measured model has no parameter {given}, or it is given twice")
+            if name in of_adapters:
+                raise ValueError(
+                    f"{given} belongs to an adapter. Give the change of its layer's weight instead."
+                )
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"The value for {given} is {tensor!r} and no tensor. Leave it out.")
+            if tensor.shape != parameters[name].shape:
+                raise ValueError(
+                    f"The tensor for {given} has the shape {tuple(tensor.shape)}, and the measured model's "
+                    f"parameter has {tuple(parameters[name].shape)}"
+                )
+            bare[name] = at_least_float32(tensor.to_dense())
+        return bare
+
+    def _decomposed(self, tensors: Tensors) -> list[Block]:
+        key = {name: (tensor.shape, tensor.device) for name, tensor in tensors.items()}
+        if self._inverse is None or self._inverse[0] != key:
+            blocks = self._live_gauss_newton("solve()").restricted(tensors).blocks()
+            names = [name for block in blocks.values() for name in block.names]
+            if len(names) > len(set(names)):
+                raise ValueError(
+                    "solve() cannot invert a weight that had factors in one task and a diagonal in another"
+                )
+            self._inverse = key, [block.in_parameter_coordinates() for block in blocks.values()]
+        return self._inverse[1]
 
 
-def check_fits(weights: Weights, kept: Mapping[str, object]) -> None:
-    """Refuse what was measured on another model. This one may have grown since."""
-    modules, groups, unknown = weights.modules(), weights.groups(), []
-    for part, entries in kept.items():
-        assert isinstance(entries, Mapping)
-        for name, entry in entries.items() if part != "sizes" else ():
-            if part == "layers":
-                fits = _layer_fits(entry, as_layer(modules.get(name), entry["bias"]))
-            else:
-                shape = entry.shape[1:] if part == "hessian" else entry.shape
-                live = groups[name][1] if name in groups else None
-                fits = live is not None and len(live) == len(shape) and all(map(int.__le__, shape, live))
-            unknown += [] if fits else [name or "the model itself"]
-    if unknown:
-        raise ValueError(
-            f"The curvature is that of {', '.join(sorted(unknown))}, which this model lacks or has in a "
-            "smaller size. Use it with the model that it was measured on."
-        )
+@torch.no_grad()
+def squared_change(blocks: BlockDiagonal, start: nn.Module, end: nn.Module) -> dict[str, float]:
+    """By module, δᵀ·C·δ for the change from one model to another. Adapters of any kind are merged first."""
+    earlier = Weights(adapters.with_merged_adapters(start))
+    later = Weights(adapters.with_merged_adapters(end))
+    blocks = blocks.for_model(earlier)
+    return blocks.by_module(_quadratic_forms(blocks, earlier, later))
 
 
-def _layer_fits(kept: Mapping[str, Factor], layer: Layer | None) -> bool:
-    if layer is None or (layer.bias and layer.module.bias is None):
-        return False
-    groups, outputs, inputs = layer.shape
-    sides = {"outputs": outputs, "inputs": inputs, "projector": inputs}
-    shapes = {key: lowrank.roots_or_whole(kept[key]).shape for key in sides.keys() & kept}
-    return all(shape[0] == groups and shape[1] <= sides[key] for key, shape in shapes.items())
+def _quadratic_forms(blocks: BlockDiagonal, start: Weights, end: Weights) -> dict[str, Tensor]:
+    with full_precision(start.device):
+        with torch.no_grad():
+            earlier = adapters.effective_parameters(start)
+        later = adapters.effective_parameters(end)
+        for name, parameter in earlier.items():
+            if name not in later or later[name].ndim != parameter.ndim:
+                raise ValueError(
+                    f"The other model has no {name} like this model's, so it is not a version of it"
+                )
+
+        def delta(name: str) -> Tensor:
+            origin = at_least_float32(earlier[name].detach())
+            return resized_like(later[name], origin) - origin
+
+        return blocks.restricted(earlier).quadratic_forms(delta)
+
+
+def _like(given: Tensors, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The results under the caller's names, and in the caller's types."""
+    pairs = zip(given.items(), results.values(), strict=True)
+    return {name: result.to(tensor.dtype) for (name, tensor), result in pairs}

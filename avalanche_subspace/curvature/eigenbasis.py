@@ -1,127 +1,171 @@
-"""Bases in which Kronecker factors are diagonal, and functions of their product."""
+"""Eigendecompositions of Kronecker factors, and functions of their Kronecker product.
 
-import copy
-from collections.abc import Callable
+Every decomposition is computed in float64 on the CPU, whatever the factor's device.
+"""
+
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from avalanche_subspace.core.tensors import cast_like, to_float64
-from avalanche_subspace.curvature import factors as lowrank
-from avalanche_subspace.curvature.factors import Factor
-
-# From the curvature along a direction to the share of a change that passes there.
-Gain = Callable[[Tensor], Tensor]
+from avalanche_subspace.curvature.factors import DenseFactor, Factor, LowRankFactor
 
 
 @dataclass(frozen=True)
-class Basis:
-    """``duals`` give the coordinates along ``vectors``. All that those do not span has the value ``rest``."""
+class Eigenbasis:
+    """The eigenpairs of a batch of matrices.
+
+    Attributes:
+        vectors: the eigenvectors, as the columns of batch × side × count.
+        duals: the columns whose products with a vector give its coordinates along the eigenvectors. They
+            are the eigenvectors themselves if those are orthonormal.
+        values: their eigenvalues, as batch × count.
+        remainder: the one eigenvalue of all directions that the vectors do not span, or None if there are
+            no such directions.
+    """
 
     vectors: Tensor
     duals: Tensor
     values: Tensor
-    rest: Tensor | None = None
+    remainder: Tensor | None = None
 
     @property
     def side(self) -> int:
         return self.vectors.shape[1]
 
-    def spectrum(self) -> tuple[Tensor, Tensor]:
-        """The values, with the rest last, and the number of directions that has each."""
-        counts = torch.ones_like(self.values)
-        if self.rest is None:
-            return self.values, counts
-        others = torch.full_like(counts[:, :1], self.side - counts.shape[1])
-        return torch.cat([self.values, self.rest[:, None]], dim=1), torch.cat([counts, others], dim=1)
+    def distinct_values(self) -> Tensor:
+        """The eigenvalues, with that of the remainder last."""
+        if self.remainder is None:
+            return self.values
+        return torch.cat([self.values, self.remainder[:, None]], dim=1)
+
+    def multiplicities(self) -> Tensor:
+        """The number of directions that have each of the ``distinct_values``."""
+        counts = torch.ones_like(self.distinct_values())
+        if self.remainder is not None:
+            counts[:, -1] = self.side - self.values.shape[1]
+        return counts
 
 
-def eigenbasis(factor: Factor) -> Basis:
-    """Like every decomposition here, it is computed in float64 on the CPU, whatever the device."""
-    if isinstance(factor, Tensor):
-        values, vectors = (cast_like(each, factor) for each in torch.linalg.eigh(to_float64(factor)))
-        return Basis(vectors, vectors, values.clamp(min=0))
-    parts = torch.linalg.svd(to_float64(factor["roots"]), full_matrices=False)
-    vectors, lengths = (cast_like(each, factor["roots"]).contiguous() for each in parts[:2])
-    return Basis(vectors, vectors, lengths.square() + factor["rest"][:, None], factor["rest"])
+def eigenbasis(factor: Factor) -> Eigenbasis:
+    if isinstance(factor, LowRankFactor):
+        vectors, singular_values, _ = torch.linalg.svd(to_float64(factor.root), full_matrices=False)
+        vectors = cast_like(vectors, factor.root).contiguous()
+        values = cast_like(singular_values, factor.root).square() + factor.isotropic[:, None]
+        return Eigenbasis(vectors, vectors, values, factor.isotropic)
+    matrix = factor.dense()
+    values, vectors = torch.linalg.eigh(to_float64(matrix))
+    vectors = cast_like(vectors, matrix)
+    return Eigenbasis(vectors, vectors, cast_like(values, matrix).clamp(min=0))
 
 
-def joint_basis(first: Factor, second: Factor | None, damping: float) -> Basis:
-    """P with Pᵀ·first·P = I and Pᵀ·second·P = diag(values), after ``damping`` is added to both.
+def eigenbasis_with_bias_scaled(factor: Factor, ratio: float) -> Eigenbasis:
+    """The exact eigenpairs of D·F·D, where D = diag(ratio, 1, …, 1)."""
+    if not isinstance(factor, LowRankFactor):
+        return eigenbasis(factor.with_bias_scaled(ratio))
+    # D·F·D is a multiple of the identity outside the span of the root and the bias's axis.
+    bias_axis = torch.zeros_like(factor.root[:, :, :1])
+    bias_axis[:, 0] = 1
+    span = _orthonormal_span(bias_axis, factor.root)
+    inner = eigenbasis(factor.projected(span + (ratio - 1) * bias_axis * span))
+    vectors = span @ inner.vectors
+    return Eigenbasis(vectors, vectors, inner.values, factor.isotropic)
 
-    None stands for the identity, which gets no damping.
+
+def generalised_eigenbasis(factor: Factor, reference: Factor | None, damping: float) -> Eigenbasis:
+    """The eigenpairs of one factor relative to another: (F + δ·I)·v = λ·(R + δ·I)·v, for the damping δ.
+
+    A ``reference`` of None stands for the identity, which gets no damping.
     """
-    if second is None:
-        own = eigenbasis(first)
-        rest = None if own.rest is None else 1 / (own.rest + damping)
-        return Basis(own.vectors, own.duals, 1 / (own.values + damping), rest)
-    if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return _joint_whole(lowrank.whole(first), lowrank.whole(second), damping)
-    # Outside the span of their roots, both are multiples of the identity.
-    span = cast_like(
-        torch.linalg.qr(to_float64(torch.cat([first["roots"], second["roots"]], dim=2))).Q, first["roots"]
+    if reference is None:
+        own = eigenbasis(factor)
+        remainder = None if own.remainder is None else own.remainder + damping
+        return Eigenbasis(own.vectors, own.duals, own.values + damping, remainder)
+    if isinstance(factor, LowRankFactor) and isinstance(reference, LowRankFactor):
+        # Outside the span of their roots, both are multiples of the identity.
+        span = _orthonormal_span(factor.root, reference.root)
+        inner = _generalised_dense(factor.projected(span), reference.projected(span), damping)
+        remainder = (factor.isotropic + damping) / (reference.isotropic + damping)
+        return Eigenbasis(span @ inner.vectors, span @ inner.duals, inner.values, remainder)
+    return _generalised_dense(DenseFactor(factor.dense()), DenseFactor(reference.dense()), damping)
+
+
+def _generalised_dense(factor: DenseFactor, reference: DenseFactor, damping: float) -> Eigenbasis:
+    """With R + δ·I = L·Lᵀ, this is the ordinary eigenproblem of L⁻¹·(F + δ·I)·L⁻ᵀ."""
+    ridge = damping * torch.eye(factor.side, dtype=torch.float64)
+    lower = torch.linalg.cholesky(to_float64(reference.matrix) + ridge)
+    half_whitened = torch.linalg.solve_triangular(lower, to_float64(factor.matrix) + ridge, upper=False)
+    values, rotation = torch.linalg.eigh(torch.linalg.solve_triangular(lower, half_whitened.mT, upper=False))
+    return Eigenbasis(
+        vectors=cast_like(torch.linalg.solve_triangular(lower.mT, rotation, upper=True), factor.matrix),
+        duals=cast_like(lower @ rotation, factor.matrix),
+        values=cast_like(values.clamp(min=0), factor.matrix),
     )
-    inner = _joint_whole(lowrank.seen_through(first, span), lowrank.seen_through(second, span), damping)
-    rest = (second["rest"] + damping) / (first["rest"] + damping)
-    return Basis(span @ inner.vectors, span @ inner.duals, inner.values, rest)
 
 
-def _joint_whole(first: Tensor, second: Tensor, damping: float) -> Basis:
-    ridge = damping * torch.eye(first.shape[1], dtype=torch.float64)
-    lower = torch.linalg.cholesky(to_float64(first) + ridge)
-    half = torch.linalg.solve_triangular(lower, to_float64(second) + ridge, upper=False)
-    values, turns = torch.linalg.eigh(torch.linalg.solve_triangular(lower, half.mT, upper=False))
-    vectors = torch.linalg.solve_triangular(lower.mT, turns, upper=True)
-    return Basis(*(cast_like(each, first) for each in (vectors, lower @ turns, values.clamp(min=0))))
+def _orthonormal_span(first: Tensor, second: Tensor) -> Tensor:
+    return cast_like(torch.linalg.qr(to_float64(torch.cat([first, second], dim=2))).Q, first)
 
 
-class KroneckerMap:
-    """Multiplies a matrix's part along each pair of basis vectors by ``gain`` of their values' product.
+@dataclass(frozen=True)
+class KroneckerEigenbasis:
+    """The eigenpairs of G ⊗ A, which are the products of those of G and of A.
 
-    Rows and columns that the layer has gained since the bases were made pass whole.
+    The product acts on a matrix M of outputs × inputs as G·M·A. So with G = U·diag(g)·Uᵀ and
+    A = V·diag(a)·Vᵀ, a function of it is
+
+        f(G ⊗ A)·M = U·(f(g·aᵀ) ∘ (Uᵀ·M·V))·Vᵀ
+
+    This class knows no layer, and every tensor has a leading batch dimension. Layers of equal shape can
+    therefore be stacked along it and handled in one call.
     """
 
-    def __init__(self, left: Basis, right: Basis, gain: Gain) -> None:
-        self._left, self._right = left, right
-        (left_values, self._left_counts), (right_values, self._right_counts) = (
-            left.spectrum(),
-            right.spectrum(),
-        )
-        self._gains = gain(left_values[:, :, None] * right_values[:, None, :])
+    outputs: Eigenbasis
+    inputs: Eigenbasis
 
-    def then(self, gain: Gain) -> "KroneckerMap":
-        """The map whose gains are ``gain`` of this one's."""
-        other = copy.copy(self)
-        other._gains = gain(self._gains)
-        return other
+    @cached_property
+    def values(self) -> Tensor:
+        """The distinct eigenvalues g·aᵀ, for each matrix of the batch."""
+        return self.outputs.distinct_values()[:, :, None] * self.inputs.distinct_values()[:, None, :]
 
-    def passing_share(self, rows: int, columns: int) -> float:
-        """The mean gain over all directions of a matrix of this size."""
-        lost = (1 - self._gains) * self._left_counts[:, :, None] * self._right_counts[:, None, :]
-        return 1 - lost.sum().item() / (len(lost) * rows * columns)
+    def multiplicities(self) -> Tensor:
+        return self.outputs.multiplicities()[:, :, None] * self.inputs.multiplicities()[:, None, :]
 
-    def __call__(self, matrix: Tensor) -> Tensor:
-        matrix = matrix.to(self._gains)
-        if matrix.shape[1:] == (self._left.side, self._right.side):
-            return self._on_both_sides(matrix)
-        result, corner = matrix.clone(), (slice(None), slice(self._left.side), slice(self._right.side))
-        result[corner] = self._on_both_sides(matrix[corner])
-        return result
+    def scale(self, matrix: Tensor, multipliers: Tensor) -> Tensor:
+        """Multiply the matrix's part along each eigenvector by the entry that matches it in ``values``."""
+        outputs = self.outputs
+        matrix = matrix.to(multipliers)
+        rotated = outputs.duals.mT @ matrix
+        if outputs.remainder is None:
+            return outputs.vectors @ self._scale_rows(rotated, multipliers)
+        # Every row is scaled as the remainder is, and the parts along the vectors are then corrected.
+        of_remainder = multipliers[:, -1:]
+        corrections = self._scale_rows(rotated, multipliers[:, :-1] - of_remainder)
+        return self._scale_rows(matrix, of_remainder).baddbmm_(outputs.vectors, corrections)
 
-    def _on_both_sides(self, matrix: Tensor) -> Tensor:
-        left, gains = self._left, self._gains
-        rows = left.duals.mT @ matrix
-        if left.rest is None:
-            return left.vectors @ self._on_the_right(rows, gains)
-        # Every row is treated as the rest is, and those along the vectors are then corrected.
-        corrections = self._on_the_right(rows, gains[:, :-1] - gains[:, -1:])
-        return self._on_the_right(matrix, gains[:, -1:]).baddbmm_(left.vectors, corrections)
+    def _scale_rows(self, rows: Tensor, multipliers: Tensor) -> Tensor:
+        inputs = self.inputs
+        coordinates = rows @ inputs.duals
+        if inputs.remainder is None:
+            return coordinates.mul_(multipliers) @ inputs.vectors.mT
+        of_remainder = multipliers[:, :, -1:]
+        corrections = coordinates.mul_(multipliers[:, :, :-1] - of_remainder)
+        return (rows * of_remainder).baddbmm_(corrections, inputs.vectors.mT)
 
-    def _on_the_right(self, rows: Tensor, gains: Tensor) -> Tensor:
-        right = self._right
-        coordinates = rows @ right.duals
-        if right.rest is None:
-            return coordinates.mul_(gains) @ right.vectors.mT
-        of_rest = gains[:, :, -1:]
-        return (rows * of_rest).baddbmm_(coordinates.mul_(gains[:, :, :-1] - of_rest), right.vectors.mT)
+    def inner_product_terms(self, first: Tensor, second: Tensor) -> Tensor:
+        """⟨first, second⟩ split into one term for each entry of ``values``. The bases must be orthonormal."""
+        vectors = self.outputs.vectors
+        terms = self._terms_of_rows(vectors.mT @ first, vectors.mT @ second)
+        if self.outputs.remainder is None:
+            return terms
+        of_all_rows = self._terms_of_rows(first, second).sum(dim=1, keepdim=True)
+        return torch.cat([terms, of_all_rows - terms.sum(dim=1, keepdim=True)], dim=1)
+
+    def _terms_of_rows(self, first: Tensor, second: Tensor) -> Tensor:
+        terms = (first @ self.inputs.vectors) * (second @ self.inputs.vectors)
+        if self.inputs.remainder is None:
+            return terms
+        of_all_columns = (first * second).sum(dim=2, keepdim=True)
+        return torch.cat([terms, of_all_columns - terms.sum(dim=2, keepdim=True)], dim=2)

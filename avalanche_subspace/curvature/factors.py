@@ -1,11 +1,11 @@
-"""One Kronecker factor: a whole matrix, or its top eigenpairs and a flat rest.
+"""One Kronecker factor, either dense or as low rank plus isotropic.
 
-A whole factor is a tensor of groups × side × side. A compact one is ``{"roots": R, "rest": ρ}`` and
-stands for R·Rᵀ + ρ·I, with R of groups × side × rank and one ρ for each group.
+A factor is a batch of symmetric positive semi-definite matrices: one for a linear layer, and one for each
+group of a grouped convolution. In an input factor, row and column 0 belong to the bias, if there is one.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -13,193 +13,197 @@ from torch import Tensor
 
 from avalanche_subspace.core.tensors import cast_like, to_float64, zero_padded
 
-Factor = Tensor | dict[str, Tensor]
-
-RANK = 128
-# Up to this side, a whole factor of a small layer costs next to nothing, and is exact.
-_WHOLE_SIDE, _SMALL_LAYER = 1024, 250_000
+DEFAULT_RANK = 128
+# Up to this side, and in a layer of up to this many weights, a dense factor costs next to nothing.
+_MAX_CHEAP_SIDE = 1024
+_MAX_CHEAP_LAYER = 250_000
 
 
 def rank_for(side: int, other_side: int, rank: int | None) -> int | None:
-    """The number of eigenpairs to keep of a layer's factor, or None for the whole."""
-    is_cheap = side <= _WHOLE_SIDE and side * other_side <= _SMALL_LAYER
-    return None if rank is None or side <= 2 * rank or is_cheap else rank
+    """The number of eigenpairs to keep of a factor with this ``side``, or None to keep it dense."""
+    is_cheap = side <= _MAX_CHEAP_SIDE and side * other_side <= _MAX_CHEAP_LAYER
+    if rank is None or side <= 2 * rank or is_cheap:
+        return None
+    return rank
 
 
-def roots_or_whole(factor: Factor) -> Tensor:
-    return factor if isinstance(factor, Tensor) else factor["roots"]
+class Factor(ABC):
+    """A batch of symmetric positive semi-definite matrices. No operation changes it in place."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The number of matrices, and their side."""
+
+    @abstractmethod
+    def traces(self) -> Tensor: ...
+
+    @abstractmethod
+    def dense(self) -> Tensor:
+        """The matrices, as batch × side × side."""
+
+    @abstractmethod
+    def low_rank(self, rank: int) -> "LowRankFactor":
+        """An approximation with the same trace. A factor that is low-rank already keeps its own rank."""
+
+    @abstractmethod
+    def to(self, device: torch.device) -> "Factor": ...
+
+    @abstractmethod
+    def restricted(self, indices: slice) -> "Factor":
+        """The principal submatrices of these rows and columns."""
+
+    @abstractmethod
+    def with_bias_added(self) -> "Factor":
+        """With a new row and column 0, for a bias that was not measured."""
+
+    @abstractmethod
+    def with_bias_scaled(self, ratio: float) -> "Factor":
+        """As if the bias's constant input had been ``ratio`` times as large."""
+
+    @abstractmethod
+    def __truediv__(self, divisor: float | Tensor) -> "Factor": ...
+
+    @abstractmethod
+    def __matmul__(self, columns: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def plus_earlier(self, earlier: "Factor") -> "Factor":
+        """The sum, in this factor's size and form. A smaller term counts as zero where it has no entries."""
+
+    @property
+    def side(self) -> int:
+        return self.shape[1]
+
+    def __add__(self, later: "Factor") -> "Factor":
+        return later.plus_earlier(self)
+
+    def normalised(self) -> "Factor":
+        """Scaled to a mean eigenvalue of 1, unless it is zero."""
+        mean = self.traces().mean() / self.side
+        return self / mean if mean > 0 else self
+
+    def projected(self, columns: Tensor) -> "DenseFactor":
+        """Vᵀ·F·V, for the matrix V of these ``columns``."""
+        return DenseFactor(columns.mT @ (self @ columns))
 
 
-def side_of(factor: Factor) -> int:
-    return roots_or_whole(factor).shape[1]
+@dataclass(frozen=True)
+class DenseFactor(Factor):
+    """A factor that is stored whole, as batch × side × side."""
+
+    matrix: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.matrix.shape[0], self.matrix.shape[1]
+
+    def traces(self) -> Tensor:
+        return self.matrix.diagonal(dim1=1, dim2=2).sum(dim=1)
+
+    def dense(self) -> Tensor:
+        return self.matrix
+
+    def low_rank(self, rank: int) -> "LowRankFactor":
+        values, vectors = torch.linalg.eigh(to_float64(self.matrix))
+        values = cast_like(values[:, -rank:], self.matrix)
+        vectors = cast_like(vectors[:, :, -rank:], self.matrix)
+        return LowRankFactor.truncated(vectors * values[:, None].clamp(min=0).sqrt(), self.traces(), rank)
+
+    def to(self, device: torch.device) -> "DenseFactor":
+        return DenseFactor(self.matrix.to(device))
+
+    def restricted(self, indices: slice) -> "DenseFactor":
+        return DenseFactor(self.matrix[:, indices, indices])
+
+    def with_bias_added(self) -> "DenseFactor":
+        return DenseFactor(F.pad(self.matrix, (1, 0, 1, 0)))
+
+    def with_bias_scaled(self, ratio: float) -> "DenseFactor":
+        matrix = self.matrix.clone()
+        matrix[:, 0, :] *= ratio
+        matrix[:, :, 0] *= ratio
+        return DenseFactor(matrix)
+
+    def __truediv__(self, divisor: float | Tensor) -> "DenseFactor":
+        return DenseFactor(self.matrix / divisor)
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        return self.matrix @ columns.to(self.matrix)
+
+    def plus_earlier(self, earlier: Factor) -> "DenseFactor":
+        return DenseFactor(self.matrix + zero_padded(earlier.dense(), self.matrix.shape).to(self.matrix))
 
 
-def traces(factor: Factor) -> Tensor:
-    if isinstance(factor, Tensor):
-        return factor.diagonal(dim1=1, dim2=2).sum(dim=1)
-    return factor["roots"].square().sum(dim=(1, 2)) + side_of(factor) * factor["rest"]
+@dataclass(frozen=True)
+class LowRankFactor(Factor):
+    """The factor R·Rᵀ + ρ·I.
 
-
-def divided(factor: Factor, divisor: Any) -> Factor:
-    if isinstance(factor, Tensor):
-        return factor / divisor
-    return {"roots": factor["roots"] / divisor**0.5, "rest": factor["rest"] / divisor}
-
-
-def normalised(factor: Factor) -> Factor:
-    """With a mean eigenvalue of 1, unless it is zero."""
-    mean = traces(factor).mean() / side_of(factor)
-    return divided(factor, mean) if mean > 0 else factor
-
-
-def moved(factor: Factor, device: torch.device) -> Factor:
-    return factor.to(device) if isinstance(factor, Tensor) else {k: v.to(device) for k, v in factor.items()}
-
-
-def part(factor: Factor, indices: slice) -> Factor:
-    if isinstance(factor, Tensor):
-        return factor[:, indices, indices]
-    return factor | {"roots": factor["roots"][:, indices]}
-
-
-def with_leading_zero(factor: Factor) -> Factor:
-    if isinstance(factor, Tensor):
-        return F.pad(factor, (1, 0, 1, 0))
-    return factor | {"roots": F.pad(factor["roots"], (0, 0, 1, 0))}
-
-
-def with_leading_scaled(factor: Factor, ratio: float) -> Factor:
-    """As if the first input were multiplied by ``ratio``."""
-    scales = torch.ones_like(roots_or_whole(factor)[0, :, :1])
-    scales[0] = ratio
-    return (
-        factor * scales * scales.T
-        if isinstance(factor, Tensor)
-        else factor | {"roots": factor["roots"] * scales}
-    )
-
-
-def whole(factor: Factor) -> Tensor:
-    if isinstance(factor, Tensor):
-        return factor
-    matrix = factor["roots"] @ factor["roots"].mT
-    matrix.diagonal(dim1=1, dim2=2).add_(factor["rest"][:, None])
-    return matrix
-
-
-def seen_through(factor: Factor, columns: Tensor) -> Tensor:
-    """columnsᵀ · factor · columns."""
-    if isinstance(factor, Tensor):
-        return columns.mT @ factor @ columns
-    inner = factor["roots"].mT @ columns
-    return inner.mT @ inner + factor["rest"][:, None, None] * (columns.mT @ columns)
-
-
-def squared_norm(matrix: Tensor, outputs: Factor, inputs: Factor) -> Tensor:
-    """tr(Mᵀ · outputs · M · inputs), on the corner of M that the factors know."""
-
-    def times(factor: Factor, columns: Tensor) -> Tensor:
-        if isinstance(factor, Tensor):
-            return factor @ columns
-        return factor["roots"] @ (factor["roots"].mT @ columns) + factor["rest"][:, None, None] * columns
-
-    matrix = matrix[:, : side_of(outputs), : side_of(inputs)].to(roots_or_whole(outputs))
-    return (times(outputs, matrix) * times(inputs, matrix.mT).mT).sum()
-
-
-def total(terms: Sequence[Factor]) -> Factor:
-    """Their sum, in the size and form of the last. A smaller one has zeros for what it lacks."""
-    *earlier, last = terms
-    if isinstance(last, Tensor):
-        return sum((zero_padded(whole(term), last.shape).to(last) for term in earlier), last)
-    like = last["roots"]
-    groups, side, rank = like.shape
-    compact = [as_compact(moved(term, like.device), rank) for term in terms]
-    roots = torch.cat(
-        [zero_padded(c["roots"], (groups, side, c["roots"].shape[2])).to(like) for c in compact], 2
-    )
-    floor = sum(each["rest"] * side_of(each) / side for each in compact)
-    return _truncated(roots, floor, torch.stack([traces(each) for each in compact]).sum(dim=0), rank)
-
-
-def as_compact(factor: Factor, rank: int) -> dict[str, Tensor]:
-    if not isinstance(factor, Tensor):
-        return factor
-    values, vectors = (cast_like(each, factor) for each in torch.linalg.eigh(to_float64(factor)))
-    roots = vectors[:, :, -rank:] * values[:, None, -rank:].clamp(min=0).sqrt()
-    return _truncated(roots, 0, traces(factor), rank)
-
-
-def _truncated(roots: Tensor, floor: Any, trace: Tensor, rank: int) -> dict[str, Tensor]:
-    """The top of roots·rootsᵀ + floor·I. The rest shares what is left of ``trace`` equally."""
-    squares, turns = (
-        cast_like(x[..., -rank:], roots) for x in torch.linalg.eigh(to_float64(roots.mT @ roots))
-    )
-    values = squares.clamp(min=0) + torch.as_tensor(floor).to(roots).reshape(-1, 1)
-    rest = (trace - values.sum(dim=1)).clamp(min=0) / max(roots.shape[1] - rank, 1)
-    lengths = (values - rest[:, None]).clamp(min=0).sqrt()
-    return {"roots": F.normalize(roots @ turns, dim=1, eps=1e-30) * lengths[:, None], "rest": rest}
-
-
-class SecondMoment:
-    """The sum of rowsᵀ·rows over batches.
-
-    With a ``rank`` the matrix is never formed. Only its product with a few test vectors is kept, from
-    which the Nyström approximation gives the top eigenpairs.
+    Attributes:
+        root: R, as batch × side × rank.
+        isotropic: ρ for each matrix of the batch, which is the mean of the eigenvalues that were dropped.
     """
 
-    def __init__(self, rank: int | None) -> None:
-        self.rank = rank
-        self.tests: Tensor | None = None
-        # Those of two objects with the same tests can be added.
-        self.sums: dict[str, Tensor] = {}
+    root: Tensor
+    isotropic: Tensor
 
-    def add(self, rows: Tensor, weight: float = 1.0) -> None:
-        if self.rank is not None and self.tests is None:
-            self.tests = _leaning_towards(rows, self.rank + self.rank // 4)
-        product = rows.mT @ (rows if self.tests is None else rows @ self.tests.to(rows.device))
-        squares = (
-            traces(product)
-            if self.tests is None
-            else torch.linalg.vector_norm(rows, dim=2).square().sum(dim=1)
+    @staticmethod
+    def truncated(root: Tensor, trace: Tensor, rank: int, isotropic: Tensor | None = None) -> "LowRankFactor":
+        """The top eigenpairs of root·rootᵀ + isotropic·I. Other directions share the remaining trace."""
+        values, rotation = torch.linalg.eigh(to_float64(root.mT @ root))
+        values = cast_like(values[:, -rank:], root).clamp(min=0)
+        rotation = cast_like(rotation[:, :, -rank:], root)
+        if isotropic is not None:
+            values = values + isotropic.to(root)[:, None]
+        dropped_mean = (trace - values.sum(dim=1)).clamp(min=0) / max(root.shape[1] - rank, 1)
+        lengths = (values - dropped_mean[:, None]).clamp(min=0).sqrt()
+        vectors = F.normalize(root @ rotation, dim=1, eps=1e-30)
+        return LowRankFactor(vectors * lengths[:, None], dropped_mean)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.root.shape[0], self.root.shape[1]
+
+    def traces(self) -> Tensor:
+        return self.root.square().sum(dim=(1, 2)) + self.side * self.isotropic
+
+    def dense(self) -> Tensor:
+        matrix = self.root @ self.root.mT
+        matrix.diagonal(dim1=1, dim2=2).add_(self.isotropic[:, None])
+        return matrix
+
+    def low_rank(self, rank: int) -> "LowRankFactor":
+        return self
+
+    def to(self, device: torch.device) -> "LowRankFactor":
+        return LowRankFactor(self.root.to(device), self.isotropic.to(device))
+
+    def restricted(self, indices: slice) -> "LowRankFactor":
+        return LowRankFactor(self.root[:, indices], self.isotropic)
+
+    def with_bias_added(self) -> "LowRankFactor":
+        return LowRankFactor(F.pad(self.root, (0, 0, 1, 0)), self.isotropic)
+
+    def with_bias_scaled(self, ratio: float) -> "LowRankFactor":
+        # The isotropic part cannot be scaled for one row alone, so this is approximate.
+        root = self.root.clone()
+        root[:, 0] *= ratio
+        return LowRankFactor(root, self.isotropic)
+
+    def __truediv__(self, divisor: float | Tensor) -> "LowRankFactor":
+        return LowRankFactor(self.root / divisor**0.5, self.isotropic / divisor)
+
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        columns = columns.to(self.root)
+        return self.root @ (self.root.mT @ columns) + self.isotropic[:, None, None] * columns
+
+    def plus_earlier(self, earlier: Factor) -> "LowRankFactor":
+        batch, side, rank = self.root.shape
+        other = earlier.to(self.root.device).low_rank(rank)
+        other_root = zero_padded(other.root, (batch, side, other.root.shape[2])).to(self.root)
+        return LowRankFactor.truncated(
+            torch.cat([other_root, self.root], dim=2),
+            other.traces() + self.traces(),
+            rank,
+            isotropic=other.isotropic * other.side / side + self.isotropic,
         )
-        terms = {
-            "product": product,
-            "trace": squares,
-            "sum": rows.sum(dim=1),
-            "count": rows.new_full((), rows.shape[1]),
-        }
-        for key, term in terms.items():
-            self.sums[key] = self.sums[key].add_(term, alpha=weight) if key in self.sums else weight * term
-
-    def typical_size(self) -> float:
-        """The root mean square of the rows' elements, or 1 if that is 0."""
-        squares = self.sums["trace"].mean() / self.sums["count"].clamp(min=1) / self.sums["sum"].shape[1]
-        return squares.item() ** 0.5 or 1.0
-
-    def factor(self, constant: float | None = None) -> Factor:
-        """As if every row began with this ``constant``, if there is one."""
-        product, trace = self.sums["product"], self.sums["trace"]
-        tests = None if self.tests is None else self.tests.to(product.device)
-        if constant is not None:
-            column, corner = constant * self.sums["sum"], constant**2 * self.sums["count"]
-            product, trace = F.pad(product, (1, 0, 1, 0)), trace + corner
-            product[:, 0, 0], product[:, 1:, 0] = corner, column
-            product[:, :1, 1:] = column[:, None] if tests is None else column[:, None] @ tests
-            if tests is not None:
-                tests = F.pad(tests, (1, 0, 1, 0))
-                tests[:, 0, 0] = 1
-        if self.rank is None or tests is None:
-            return product
-        values, vectors = torch.linalg.eigh(to_float64(tests.mT @ product))
-        is_real = values > 10 * torch.finfo(product.dtype).eps * values[:, -1:].abs()
-        scales = torch.where(is_real, values, torch.inf).rsqrt()
-        return _truncated(product @ cast_like(vectors * scales[:, None], product), 0, trace, self.rank)
-
-
-def _leaning_towards(rows: Tensor, count: int) -> Tensor:
-    """Orthonormal test vectors. The first batch shows roughly where the top eigenvectors lie."""
-    groups, length, side = rows.shape
-    guesses = F.normalize(rows.mT @ torch.randn(groups, length, count).to(rows), dim=1)
-    noise = F.normalize(torch.randn(groups, side, count), dim=1).to(rows)
-    return torch.linalg.qr(guesses + 1e-3 * noise).Q

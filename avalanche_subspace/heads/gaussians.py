@@ -1,7 +1,5 @@
 """A Gaussian for each class, as a module that takes the place of a model's last layer in evaluation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,13 +30,19 @@ class Gaussians(StatisticsHead):
     covariance: Tensor
     whitening: Tensor
     settings: Tensor
+    # Set once training has used the head's loss. A stored model may lack it.
+    is_trained_for = False
 
     def __init__(self) -> None:
         super().__init__()
         for name in _BUFFERS:
             self.register_buffer(name, torch.zeros(0))
         self.width, self.is_live = 0, True
-        self.features: list[Tensor] | None = None
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the model is being trained for these Gaussians, or already predicts with them."""
+        return self.is_trained_for or self.width > 0
 
     def forward(self, features: Tensor) -> Tensor:
         """For each class that it has, the log-likelihood but for a term that is the same for all."""
@@ -145,24 +149,8 @@ def install(layer: nn.Module) -> Gaussians:
 def predict(layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor | None:
     """The last layer's forward hook. Stored models name it."""
     gaussians = layer.gaussians
-    if gaussians.features is not None:
-        gaussians.features.append(inputs[0].flatten(1))
     if layer.training or not (gaussians.is_live and gaussians.width):
         return None
     return by_class_id(
         gaussians(inputs[0].flatten(1)), gaussians.class_ids, max(gaussians.width, logits.shape[1])
     )
-
-
-@contextmanager
-def captured_features(model: nn.Module) -> Iterator[list[Tensor]]:
-    """The list gets the features of each pass, if the model has Gaussians."""
-    heads, features = [module for module in model.modules() if isinstance(module, Gaussians)], list[Tensor]()
-    before = [(head.features, head.is_live) for head in heads]
-    for head in heads:
-        head.features, head.is_live = features, False
-    try:
-        yield features
-    finally:
-        for head, (earlier, is_live) in zip(heads, before, strict=True):
-            head.features, head.is_live = earlier, is_live

@@ -1,1 +1,1 @@
-"""Methods that act on each step of an optimiser, in plain PyTorch. Import them from the top package."""
+"""The continual-learning methods, in plain PyTorch. Import them from the top package."""

@@ -1,27 +1,34 @@
-"""Stop forgetting with no settings: a pull after each step, and a path after each task, on one curvature."""
+"""Stop forgetting with no settings: a proximal step after each update, and a merge after each task."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace.core import mutation
-from avalanche_subspace.core.checks import check_range
+from avalanche_subspace.core.adapters import lora_adapters
+from avalanche_subspace.core.checks import check_counts, check_range
 from avalanche_subspace.core.data.loaders import Criterion, Data, Forward, LoaderObjective
 from avalanche_subspace.core.data.losses import loss_terms, mean_loss
 from avalanche_subspace.core.data.objective import Objective
+from avalanche_subspace.core.data.sampling import Outputs
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
-from avalanche_subspace.core.weights import Patterns
-from avalanche_subspace.curvature.adapters import on_adapters, ways_since
+from avalanche_subspace.core.precision import full_precision
+from avalanche_subspace.core.tensors import at_least_float32
+from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
+from avalanche_subspace.curvature.blocks.kronecker import KroneckerBlock
 from avalanche_subspace.curvature.curvature import Curvature
-from avalanche_subspace.curvature.factors import RANK
-from avalanche_subspace.methods.merge.segment import Segment
-from avalanche_subspace.methods.protection import STIFFNESS, Protection
+from avalanche_subspace.curvature.factors import DEFAULT_RANK
+from avalanche_subspace.methods.merge.interpolation import Interpolation
+from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
+from avalanche_subspace.methods.proximal import SCALE_WITH_MERGE, ProximalStep
+from avalanche_subspace.methods.summaries import KroneckerSummary
 
-DAMPING, WEIGHT = 0.05, 1.0
-_SCORED_SAMPLES = 256
+# What the merge adds to every factor's eigenvalues. It was chosen together with the proximal step's
+# constants.
+MERGE_DAMPING = 0.05
+# Enough samples for the outcome's two losses, at a small share of the cost of measuring the curvature.
+_OUTCOME_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -40,29 +47,41 @@ class Outcome:
     old_change: float = 0.0
 
 
-class Consolidation(Protection):
+@dataclass(frozen=True, kw_only=True)
+class ConsolidationConfig(ProtectiveConfig):
+    strength: float
+    rank: int | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(0, 1e9, strength=self.strength)
+        check_counts(rank=1 if self.rank is None else self.rank)
+
+
+class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     """Learn task after task without forgetting, with no stored sample and nothing to tune.
 
-    Keep the learning rate that suits plain training. Two things act on the old tasks' ``Curvature``.
+    Keep the learning rate that suits plain training. The method keeps the earlier tasks' K-FAC ``Curvature``
+    C, in which each task has a mean eigenvalue of 1, and uses it in two ways. θ₀ are the weights at the start
+    of the task.
 
-    **A pull.** After each step, the way that a layer has come since the task began is divided by 1 + μλ along
-    an eigenvector with eigenvalue λ, where each old task has a mean λ of 1. This is the penalty of the online
-    Laplace approximation (Ritter et al., 2018), as a proximal step. For step t, of length d on n weights,
+    **A proximal step** follows each step of the optimiser: θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀). This applies the
+    penalty of the online Laplace approximation (Ritter et al., 2018). For step t of a task, which has the
+    length d in a layer of n weights,
 
         μ = 60 · strength · d · √(c / n) · L · s / √(1 + t / 30)
 
-    c is the layer's true mean eigenvalue for one output, so μ follows any optimiser, schedule and scale of
-    the loss. L is the number of layers, whose changes add up. s is the old tasks' mean of 1 − Σp² for the
-    softmax p, and at least 0.05, since logits matter less to a model that is sure. The last factor stops at a
-    tenth. The constants were chosen on half of a suite of streams, and on validation data of three others.
+    Here c is the layer's true mean eigenvalue for one output, so μ suits any optimiser, schedule and scale of
+    the loss. L is the number of layers. s is the earlier tasks' mean of 1 − Σp² for the softmax p, and at
+    least 0.05. The last factor never falls below a tenth.
 
-    **A path.** ``consolidate`` steps back along the ``CurvaturePath`` from the task's start, to where it
-    counts as much as each earlier task, divided by the strength. It measures the curvature before and after
-    that.
+    **A merge** ends each task. ``consolidate`` moves the weights part of the way back to θ₀, furthest in the
+    directions where the earlier tasks' curvature is large against the new task's. After T earlier tasks, that
+    is the position 1 / (1 + strength · T) of the ``CurvaturePath``. It then adds the new task to C.
 
     Task heads and new rows of a head train freely. BatchNorm keeps, and trains with, the first task's
-    statistics. Besides the curvature it holds one copy of the weights that train, and a second one during a
-    step.
+    statistics. Besides the curvature, the method stores one copy of the weights that train, and a second one
+    during a step.
 
     Args:
         model: the model to train. It may be compiled or wrapped in ``DistributedDataParallel``.
@@ -71,6 +90,9 @@ class Consolidation(Protection):
         parameters: as for ``Curvature``.
         forward: as for ``Curvature``.
         rank: as for ``Curvature``.
+        outputs: what to keep, as for ``Curvature``. By default, that is what the model predicts from: the
+            ``"features"`` once a ``GaussianHead`` has given its loss or been updated, and else the
+            ``"logits"``.
 
     Examples:
         >>> consolidation = Consolidation(model)
@@ -86,17 +108,24 @@ class Consolidation(Protection):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Weights,
         *,
         strength: float = 1.0,
         samples: int = 2000,
         parameters: Patterns = None,
         forward: Forward | None = None,
-        rank: int | None = RANK,
+        rank: int | None = DEFAULT_RANK,
+        outputs: Outputs | None = None,
     ) -> None:
-        super().__init__(model, samples=samples, parameters=parameters, forward=forward, rank=rank)
-        check_range(0, 1e9, strength=strength)
-        self.strength: float = strength
+        weights = Weights.of(model)
+        patterns = as_patterns(parameters)
+        config = ConsolidationConfig(
+            strength=strength, samples=samples, parameters=patterns, rank=rank, outputs=outputs
+        )
+        summary = KroneckerSummary(weights, samples=samples, parameters=patterns, rank=rank)
+        self._curvature = summary.curvature
+        self._proximal_step = ProximalStep(self._curvature, SCALE_WITH_MERGE * strength)
+        super().__init__(weights, config, summary, self._proximal_step, forward)
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -110,61 +139,66 @@ class Consolidation(Protection):
             criterion: ``criterion(outputs, targets)`` gives the loss in the outcome. By default that is the
                 output's own ``loss``, or the cross-entropy with labels of classes.
         """
-        return self.consolidate_task(self.task_of(batches, forward, criterion), self._tasks)
+        return self._consolidate(self.as_task(batches, forward, criterion), self.tasks)
 
-    def consolidate_task(self, task: Objective | Curvature, index: int) -> Outcome:
-        segment = Segment(self.weights, self._anchors if self._has_begun else {})
-        with private_randomness(seed := derived_seed(self.NAME, "path", index)), self._restoring(segment):
-            with segment.visiting(segment.start):
-                loss_before = _loss(task, seed) if segment.moving else None
-            if segment.moving and self.strength:
-                self._step_back(segment, task, seed)
-            change = self._change_since({name: segment.start[name] for name in segment.moving})
-            outcome = Outcome(loss_before, _loss(task, seed), change)
-            self.remember_task(task, index)
+    def end_task(self, task: Objective, index: int) -> dict[str, float]:
+        figures = asdict(self._consolidate(task, index))
+        return {f"Consolidation/{name}": value for name, value in figures.items() if value is not None}
+
+    def _consolidate(self, task: Objective | Curvature, index: int) -> Outcome:
+        endpoints = Endpoints(self.weights, start=self._proximal_step.start)
+        seed = derived_seed(self.NAME, "path", index)
+        try:
+            with private_randomness(seed):
+                outcome = (
+                    self._merge(endpoints, task, seed)
+                    if endpoints.changed
+                    else Outcome(loss=_loss(task, seed))
+                )
+                self.add_task(task, index)
+        except BaseException:
+            endpoints.load_end()  # The trained weights must not be lost.
+            raise
         return outcome
 
-    def _change_since(self, start: dict[str, Tensor]) -> float:
-        old = self._curvature()
-        return (
-            (sum(old.change_along(ways_since(old, start), scaled=False).values()) / self._tasks) ** 0.5
-            if start
-            else 0.0
-        )
+    def _merge(self, endpoints: Endpoints, task: Objective | Curvature, seed: int) -> Outcome:
+        with endpoints.substituted(endpoints.start):
+            loss_before = _loss(task, seed)
+        if self.config.strength:
+            if isinstance(task, Curvature):
+                new = self._curvature.checked_sum_of(task)
+            else:
+                new = self._curvature.measure(task, seed, outputs=self._outputs())
+            interpolation = Interpolation(
+                endpoints, self._curvature.sum.normalised, new.normalised, MERGE_DAMPING
+            )
+            interpolation.load(1 / (1 + self.config.strength * self.tasks))
+        return Outcome(loss_before, _loss(task, seed), self._old_change(endpoints.start))
 
-    def _step_back(self, segment: Segment, task: Objective | Curvature, seed: int) -> None:
-        old = self._curvature()
-        new = Curvature(self.weights, rank=self.rank, parameters=self.parameters, scaled=False)
-        if isinstance(task, Curvature):
-            new.add(task)
-        else:
-            new.add_moments(old.moments(task, seed, merge_adapters=True))
-        segment.bend(on_adapters(old), on_adapters(new), DAMPING, (None, None))
-        segment.move_to(WEIGHT / (WEIGHT + self.strength * self._tasks))
-
-    @contextmanager
-    def _restoring(self, segment: Segment) -> Iterator[None]:
-        """The trained weights come back if anything fails."""
+    @torch.no_grad()
+    def _old_change(self, start: dict[str, Tensor]) -> float:
+        """√(δᵀ·C·δ) for one output of one earlier task, at C's true scale."""
         live = self.weights.parameters()
-        trained: dict[str, Tensor] = {name: live[name].detach().clone() for name in segment.moving}
-        try:
-            yield
-        except BaseException:
-            with torch.no_grad():
-                for name, value in trained.items():
-                    live[name].copy_(value)
-            mutation.allow(live.values())
-            raise
+        adapters = list(lora_adapters(self.weights))
 
-    @property
-    def _filter_strength(self) -> None:
-        return None
+        def delta(name: str) -> Tensor:
+            change = at_least_float32(live[name]) - start[name]
+            for adapter in adapters:
+                if adapter.weight == name:
+                    change += adapter.product(live) - adapter.product(start)
+            return change
 
-    def _stiffness(self) -> float:
-        return STIFFNESS * self.strength
+        old = self._curvature.sum.normalised.for_model(self.weights).restricted(live)
+        with full_precision(self.weights.device):
+            forms = old.quadratic_forms(delta)
+        total = 0.0
+        for name, block in old.blocks().items():
+            tasks = block.count if isinstance(block, KroneckerBlock) else self.tasks
+            total += forms[name].item() * block.true_mean_eigenvalue / tasks
+        return (total / self.tasks) ** 0.5
 
 
 def _loss(task: Objective | Curvature, seed: int) -> float | None:
     if isinstance(task, Curvature) or (isinstance(task, LoaderObjective) and not task.knows_loss()):
         return None
-    return mean_loss(task, loss_terms(task, _SCORED_SAMPLES, seed))
+    return mean_loss(task, loss_terms(task, _OUTCOME_SAMPLES, seed))

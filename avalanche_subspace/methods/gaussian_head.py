@@ -2,8 +2,7 @@
 move.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,14 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_subspace.core.data.drawing import targets_of
+from avalanche_subspace.core.data.features import captured_features, last_layer_name
 from avalanche_subspace.core.data.loaders import Forward, LoaderObjective
 from avalanche_subspace.core.data.outputs import MASKED_LOGIT, logits_of
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import evaluation_mode, private_randomness, replaced
 from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.core.state import STATE_VERSION, StateDict, check_version
 from avalanche_subspace.core.weights import Weights, matches
 from avalanche_subspace.heads.choosing import Chooser
-from avalanche_subspace.heads.gaussians import Gaussians, captured_features, install
+from avalanche_subspace.heads.gaussians import Gaussians, install
 from avalanche_subspace.heads.moments import Drift
 
 # A function that runs the model on a batch, and that batch's labels.
@@ -67,7 +68,7 @@ class GaussianHead:
         forward: Forward | None = None,
     ) -> None:
         self.weights, self.carry, self._forward = Weights.of(model), carry, forward
-        self.layer = _last_linear(self.weights) if layer is None else layer
+        self.layer = last_layer_name(self.weights) if layer is None else layer
         if isinstance(module := self.weights.modules().get(self.layer), nn.Sequential | None):
             raise ValueError(
                 f"layer={self.layer!r} must name the model's last layer, and no container of layers"
@@ -79,6 +80,7 @@ class GaussianHead:
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The cross-entropy among the classes that it has been given since the last ``update``."""
+        self.gaussians.is_trained_for = True
         self._training.update(labels.unique().tolist())
         return F.cross_entropy(among(logits_of(logits), self._training), labels)
 
@@ -119,7 +121,7 @@ class GaussianHead:
 
     def backbone(self) -> dict[str, Tensor]:
         """A copy of what the features depend on, without frozen weights."""
-        live = self.weights.chosen(None) | self.weights.buffers()
+        live = self.weights.trainable() | self.weights.buffers()
         return {
             name: tensor.detach().clone()
             for name, tensor in live.items()
@@ -129,16 +131,17 @@ class GaussianHead:
     @torch.no_grad()
     def learn(self, batches: Iterable[Labelled], exemplars: Iterable[Labelled]) -> None:
         classes, drift, chooser = self.gaussians.classes(), Drift(), Chooser(self.chooser.scores)
-        moved = self._moved() if classes.each else {}
+        moved = self._drift_endpoints() if classes.each else None
         with private_randomness(0):
             for run, labels in with_progress(batches, "Class statistics"):
                 chooser.add(after := self.features(run), _as_classes(labels, len(after)))
                 if moved:
-                    drift.add(self._features_with(moved, run), after)
+                    drift.add(self._earlier_features(moved, run), after)
             if not chooser.new.each:
                 raise ValueError("The data has no batches. A generator that training has used up is empty.")
-            for run, _ in exemplars if moved else ():
-                drift.add(self._features_with(moved, run), self.features(run))
+            if moved:
+                for run, _ in exemplars:
+                    drift.add(self._earlier_features(moved, run), self.features(run))
         if moved:
             classes.carry(*drift.solved())
         shrinkage, share = chooser.finish(classes)
@@ -148,8 +151,13 @@ class GaussianHead:
     def features(self, run: Callable[[], Any]) -> Tensor:
         """They are on the CPU. It also checks that the layer is the last."""
         outputs: list[Tensor] = []
-        hook = self.weights.modules()[self.layer].register_forward_hook(lambda *call: outputs.append(call[2]))
-        with hook, evaluation_mode(self.weights.model), captured_features(self.weights.model) as found:
+        layer = self.weights.modules()[self.layer]
+        with (
+            layer.register_forward_hook(lambda *call: outputs.append(call[2])),
+            evaluation_mode(self.weights.model),
+            replaced(self.gaussians, "is_live", False),
+            captured_features(layer) as found,
+        ):
             logits = logits_of(run())
         if (
             len(found) != 1
@@ -167,26 +175,19 @@ class GaussianHead:
             raise FloatingPointError("The features are not finite")
         return found[0].float().cpu()
 
-    def _moved(self) -> dict[str, Tensor]:
+    def _drift_endpoints(self) -> Endpoints | None:
+        """The weights that the Gaussians were fitted at and the present ones, if there is drift to follow."""
         if not self.carry:
-            return {}
+            return None
         if self.earlier is None:
             raise ValueError(
                 "The weights that the Gaussians belong to are not known. Load the head's state_dict() too."
             )
-        live = self.weights.tensors()
-        known = {
-            name: value.to(live[name])
-            for name, value in self.earlier.items()
-            if name in live and value.shape == live[name].shape
-        }
-        return {name: value for name, value in known.items() if not torch.equal(value, live[name])}
+        endpoints = Endpoints(self.weights, start=self.earlier)
+        return endpoints if endpoints.changed else None
 
-    def _features_with(self, values: Mapping[str, Tensor], run: Callable[[], Any]) -> Tensor:
-        live = self.weights.tensors()
-        with ExitStack() as stack:
-            for name, value in values.items():
-                stack.enter_context(replaced(live[name], "data", value))
+    def _earlier_features(self, endpoints: Endpoints, run: Callable[[], Any]) -> Tensor:
+        with endpoints.substituted({name: endpoints.start[name] for name in endpoints.changed}):
             return self.features(run)
 
 
@@ -207,16 +208,3 @@ def _as_classes(labels: Any, count: int) -> Tensor:
     ):
         raise ValueError("The Gaussian head needs one class id for each sample")
     return labels.long().cpu()
-
-
-def _last_linear(weights: Weights) -> str:
-    """Or the head that holds it, if that replaces it as it grows."""
-    modules = weights.modules()
-    if not (names := [name for name, module in modules.items() if isinstance(module, nn.Linear)]):
-        raise ValueError("The model has no nn.Linear. Name its last layer with layer=.")
-    parent = modules[above := names[-1].rpartition(".")[0]]
-    return (
-        above
-        if hasattr(parent, "adaptation") and len(list(parent.children())) <= 1 + hasattr(parent, "gaussians")
-        else names[-1]
-    )

@@ -1,29 +1,34 @@
 """Fit a path so that it keeps the old classes early on, and all of them from the switch point."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from avalanche_subspace.core.tensors import flatten
+from avalanche_subspace.core.endpoints import Endpoints
+from avalanche_subspace.core.tensors import at_least_float32, flatten
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
 from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
-from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.fourier import FourierPath
+from avalanche_subspace.paths.line import Line
 from avalanche_subspace.paths.settings import FAST_LR, LONGEST_STEP, PathSettings
 
 GRID_RANGE = (0.1, 0.95)
 
 
-def make_path(ends: Ends, settings: PathSettings) -> Path:
+def make_path(endpoints: Endpoints, settings: PathSettings) -> Path:
     """One of the settings' family, which starts as the straight line."""
     if settings.family == "line":
-        return ends.line()
+        return Line(endpoints)
+    starts = [endpoints.start[name] for name in endpoints.parameters]
+    ends = [endpoints.end[name] for name in endpoints.parameters]
     if settings.family == "fourier":
-        return FourierPath([*ends.start.values()], [*ends.end.values()], frequencies=settings.frequencies)
-    start, end = flatten(ends.start.values()), flatten(ends.end.values())
+        return FourierPath(starts, ends, frequencies=settings.frequencies)
+    start = flatten(starts)
+    end = flatten(ends)
     if settings.family == "chain":
         return ChainPath(start, end, settings.switch)
     if settings.family == "simplex":
@@ -35,8 +40,16 @@ def total_epochs(path: Path, settings: PathSettings) -> int:
     return path.stages * settings.epoch_count if path.coefficients.numel() else 0
 
 
-def _norm(radius: float, ends: Ends, settings: PathSettings) -> float:
-    return radius * ends.end_norm if settings.radius_unit == "relative" else radius
+def end_norm(endpoints: Endpoints) -> float:
+    """The norm of all the later model's parameters."""
+    ends = (
+        endpoints.end[name] for name, p in endpoints.weights.parameters().items() if p.is_floating_point()
+    )
+    return math.hypot(*(at_least_float32(end).norm().item() for end in ends))
+
+
+def _norm(radius: float, endpoints: Endpoints, settings: PathSettings) -> float:
+    return radius * end_norm(endpoints) if radius and settings.radius_unit == "relative" else radius
 
 
 def split_cross_entropy(logits: Tensor, batch: MemoryBatch, at: float, settings: PathSettings) -> Tensor:
@@ -47,13 +60,15 @@ def split_cross_entropy(logits: Tensor, batch: MemoryBatch, at: float, settings:
 
 
 def fit(
-    path: Path, ends: Ends, epoch: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
+    path: Path, endpoints: Endpoints, epoch: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
 ) -> Iterator[float]:
     """Train the path, and yield each epoch's mean loss. The model is left somewhere along it."""
     for index in range(total_epochs(path, settings)):
         in_stage = index % settings.epoch_count
         decay = 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
-        loss = torch.stack([_step(path, ends, batch, decay, settings) for batch in epoch()]).mean().item()
+        loss = (
+            torch.stack([_step(path, endpoints, batch, decay, settings) for batch in epoch()]).mean().item()
+        )
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
         if in_stage == settings.epoch_count - 1:
@@ -61,29 +76,31 @@ def fit(
         yield loss
 
 
-def _step(path: Path, ends: Ends, batch: MemoryBatch, decay: float, settings: PathSettings) -> Tensor:
+def _step(
+    path: Path, endpoints: Endpoints, batch: MemoryBatch, decay: float, settings: PathSettings
+) -> Tensor:
     sampled = settings.sampling == "random"
     places = positions(*((0.0, 1.0) if sampled else GRID_RANGE), settings.points, sampled=sampled)
     # One pass for each teacher that this step needs.
     teachers = {}
     if settings.feature_weight:
         for is_late in {at >= settings.switch for at in places}:
-            (ends.load_end if is_late else ends.load_start)()
+            (endpoints.load_end if is_late else endpoints.load_start)()
             with torch.no_grad():
                 teachers[is_late] = batch.forward()[0]
 
     losses, gradient = [], torch.zeros_like(path.coefficients)
-    radius = _norm(settings.radius, ends, settings)
+    radius = _norm(settings.radius, endpoints, settings)
     for at in places:
         path.resample()
-        ends.load(cylinder_point(path, at, radius, inside=settings.noise == "inside"), at)
+        endpoints.load_point(cylinder_point(path, at, radius, inside=settings.noise == "inside"), at)
         with torch.enable_grad():
             features, logits = batch.forward()
             loss = split_cross_entropy(logits, batch, at, settings)
             if teachers:
                 similarity = F.cosine_similarity(features, teachers[at >= settings.switch])
                 loss = loss + settings.feature_weight * (1 - similarity).mean()
-        by_weights = batch.gradient(loss, list(ends.parameters.values()))
+        by_weights = batch.gradient(loss, list(endpoints.parameters.values()))
         gradient += path.coefficient_gradient(
             at, by_weights.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
         )
@@ -94,14 +111,14 @@ def _step(path: Path, ends: Ends, batch: MemoryBatch, decay: float, settings: Pa
     return torch.stack(losses).mean()
 
 
-def load_ensemble(path: Path, ends: Ends, settings: PathSettings) -> None:
+def load_ensemble(path: Path, endpoints: Endpoints, settings: PathSettings) -> None:
     """Give the model the average of points around the switch point. None lies beyond an end."""
     centre = settings.switch
     if not path.coefficients.numel() and settings.stays_on_line(epochs=0):
-        ends.load_on_line(centre)
+        endpoints.load_on_line(centre)
         return
     reach = min(settings.ensemble_width / 2, centre, 1 - centre)
     sampled = settings.ensemble_sampling == "random"
     places = positions(centre - reach, centre + reach, settings.ensemble_points, sampled=sampled)
-    radius = _norm(settings.ensemble_radius, ends, settings)
-    ends.load(ensemble(path, places, radius), sum(places) / len(places))
+    radius = _norm(settings.ensemble_radius, endpoints, settings)
+    endpoints.load_point(ensemble(path, places, radius), sum(places) / len(places))

@@ -1,24 +1,22 @@
-"""The straight line. It copies neither end, since a short training cannot pay for that on a large model."""
+"""The straight line between two sets of weights."""
 
-from collections.abc import Iterable, Iterator
-
+import torch
 from torch import Tensor
 
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.paths.base import Path
 
 
 class Line(Path):
-    def __init__(self, start: Iterable[Tensor], end: Iterable[Tensor]) -> None:
-        self._pairs = list(zip(start, end, strict=True))
-        self.coefficients = self._pairs[0][0].new_zeros(0)
+    """(1 − λ)·start + λ·end. It copies neither end, which would be costly on a large model."""
 
-    def tensors(self, at: float) -> Iterator[Tensor]:
-        """Those of ``point``, one at a time."""
-        return (start.mul(1 - at).add_(end, alpha=at) for start, end in self._pairs)
+    def __init__(self, endpoints: Endpoints) -> None:
+        self._endpoints = endpoints
+        self.coefficients = torch.zeros(0)
 
     def point(self, at: float) -> Tensor:
-        return flatten(self.tensors(at))
+        return flatten(self._endpoints.on_line(name, at) for name in self._endpoints.parameters)
 
     def tangent(self, at: float) -> Tensor:
-        return flatten(end - start for start, end in self._pairs)
+        return flatten(map(self._endpoints.delta, self._endpoints.parameters))

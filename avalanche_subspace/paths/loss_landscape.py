@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_subspace.core.checks import check_counts
+from avalanche_subspace.core.endpoints import Endpoints, snapshot
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import MemoryBatch, Path
-from avalanche_subspace.paths.ends import Ends, snapshot
+from avalanche_subspace.paths.line import Line
 from avalanche_subspace.paths.pictures import Landscape, Plane
 from avalanche_subspace.paths.settings import Family, PathSettings
 
@@ -52,13 +54,15 @@ def landscape(
     if family == "curvature":
         raise ValueError("landscape() fits a path. For the curvature path, use CurvaturePath.tradeoff().")
     settings = PathSettings(family=family, switch_point=switch_point, epochs=epochs, lr=lr, feature_weight=0)
-    earlier, model = snapshot(start), copy.deepcopy(end).eval().requires_grad_()
-    later = dict((*model.named_parameters(), *model.named_buffers()))
+    earlier, model = snapshot(Weights(start)), copy.deepcopy(end).eval().requires_grad_()
+    later = Weights(model).tensors()
     for name, tensor in earlier.items():
         if name not in later or tensor.shape[1:] != later[name].shape[1:]:
             raise ValueError(f"The two models are not of one architecture: they differ in {name}")
-    ends, device = Ends(model, earlier), next(model.parameters()).device
-    if not ends.parameters:
+    endpoints = Endpoints(Weights(model), start=earlier)
+    endpoints.convert_to_float32()
+    device = endpoints.weights.device
+    if not endpoints.parameters:
         raise ValueError("The two models have the same weights, so there is no path between them")
 
     def forward(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,22 +79,24 @@ def landscape(
         def shuffled() -> Iterator[MemoryBatch]:
             return (held[index] for index in torch.randperm(len(held)))
 
-        path = fitting.make_path(ends, settings)
-        list(fitting.fit(path, ends, shuffled, settings))
-        return survey(path, ends, lambda: held, points, plane_points)
+        path = fitting.make_path(endpoints, settings)
+        list(fitting.fit(path, endpoints, shuffled, settings))
+        return survey(path, endpoints, lambda: held, points, plane_points)
 
 
 @torch.no_grad()
-def survey(path: Path, ends: Ends, batches: Batches, points: int, plane_points: int) -> Landscape:
+def survey(path: Path, endpoints: Endpoints, batches: Batches, points: int, plane_points: int) -> Landscape:
     """``batches`` must give the same samples at every call. The model is left somewhere on the way."""
-    positions, line = torch.linspace(0, 1, points, dtype=torch.float64).tolist(), ends.line()
+    positions, line = torch.linspace(0, 1, points, dtype=torch.float64).tolist(), Line(endpoints)
     curves: dict[tuple[str, str, str], list[float]] = {}
     for route, curve in (("line", line), ("path", path)):
         for at in positions:
-            ends.load(curve.point(at), at)
+            endpoints.load_point(curve.point(at), at)
             for (group, measure), value in _measure(batches).items():
                 curves.setdefault((route, group, measure), []).append(value)
-    return Landscape(positions, curves, _plane(path, ends, batches, plane_points) if plane_points else None)
+    return Landscape(
+        positions, curves, _plane(path, endpoints, batches, plane_points) if plane_points else None
+    )
 
 
 def _measure(batches: Batches) -> dict[tuple[str, str], float]:
@@ -110,7 +116,7 @@ def _measure(batches: Batches) -> dict[tuple[str, str], float]:
     }
 
 
-def _plane(path: Path, ends: Ends, batches: Batches, side: int) -> Plane:
+def _plane(path: Path, endpoints: Endpoints, batches: Batches, side: int) -> Plane:
     """Through the two ends and the path's farthest point from their line, in units of their distance."""
     origin = path.point(0)
     along = path.point(1) - origin
@@ -131,7 +137,7 @@ def _plane(path: Path, ends: Ends, batches: Batches, side: int) -> Plane:
 
     def loss(x: float, y: float) -> float:
         # Beyond the ends, an extrapolated variance could be negative.
-        ends.load(origin + axes.new_tensor([x, y]) @ axes, min(max(x, 0), 1))
+        endpoints.load_point(origin + axes.new_tensor([x, y]) @ axes, min(max(x, 0), 1))
         return _measure(batches)["all", "loss"]
 
     return Plane(xs, ys, [[loss(x, y) for x in xs] for y in ys], trace.tolist())

@@ -1,4 +1,4 @@
-"""Adapters from Avalanche's hooks to the methods. Import them from the top package."""
+"""The plugins for Avalanche. Import them from the top package. Checkpoints name these modules."""
 
 from avalanche_subspace.hosts.avalanche.faults import repair_checkpoints, repair_packnet
 

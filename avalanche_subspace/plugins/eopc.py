@@ -8,6 +8,7 @@ from avalanche.models.utils import is_multi_task_module
 from torch import Tensor
 
 from avalanche_subspace.core.checks import check_choice, check_counts, refuse_unused
+from avalanche_subspace.core.endpoints import Endpoints, snapshot
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.state import Arguments, StateDict
 from avalanche_subspace.hosts.avalanche.exemplars import Exemplars
@@ -18,18 +19,16 @@ from avalanche_subspace.hosts.avalanche.strategy import Strategy, measuring, pub
 from avalanche_subspace.hosts.avalanche.support import Need
 from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.methods.eopc.budget import MOST_EPOCHS
-from avalanche_subspace.methods.eopc.connect import Outcome, connect
+from avalanche_subspace.methods.eopc.connect import PathResult, connect
 from avalanche_subspace.paths.base import Path
-from avalanche_subspace.paths.ends import Ends, snapshot
 from avalanche_subspace.paths.pictures import Landscape
 from avalanche_subspace.paths.settings import RECIPES, PathSettings, recipe_for, with_settings
-from avalanche_subspace.plugins.base import Adapter
-from avalanche_subspace.plugins.filtering import FilteringPlugin
+from avalanche_subspace.plugins.base import Plugin
 
 _PATH_SETTINGS = tuple(field.name for field in fields(PathSettings))
 
 
-class EOPCPlugin(Adapter):
+class EOPCPlugin(Plugin):
     """After each experience but the first, stop on a path from the previous model to the new one.
 
     This is the method of Wen et al., "Optimizing Mode Connectivity for Class Incremental Learning" (ICML
@@ -87,7 +86,7 @@ class EOPCPlugin(Adapter):
         True
     """
 
-    _NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
+    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(
         self,
@@ -125,11 +124,11 @@ class EOPCPlugin(Adapter):
     def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
         super().before_training(strategy)
         find_memory(strategy)
-        run_before_consumers(strategy, self, FilteringPlugin)
+        run_before_consumers(strategy, self)
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         # The head has grown by now, so this is the previous model already expanded.
-        self._start = snapshot(strategy.model) if self._seen else None
+        self._start = snapshot(AvalancheWeights(strategy.model)) if self._seen else None
         self._trained = 0
 
     def after_forward(self, strategy: Strategy, **kwargs: Any) -> None:
@@ -143,18 +142,21 @@ class EOPCPlugin(Adapter):
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         current = classes_of(strategy.experience.dataset, is_multi_task_module(strategy.model))
         start, self._start = self._start, None
-        if start is not None and (ends := Ends(strategy.model, start)).parameters:
-            outcome = self._connect(strategy, ends, current, kwargs)
-            if outcome.weights is not None:  # Only now, since measuring puts the buffers back.
-                ends.load(outcome.weights, outcome.place)
+        if (
+            start is not None
+            and (endpoints := Endpoints(AvalancheWeights(strategy.model), start=start)).parameters
+        ):
+            outcome = self._connect(strategy, endpoints, current, kwargs)
+            if outcome.tensors is not None:  # Only now, since measuring puts the buffers back.
+                endpoints.load(outcome.tensors)
             self.path, self.landscape = outcome.path, outcome.landscape
             self._log(strategy, outcome)
             request_final_evaluation(strategy)
         self._seen.update(current)
 
     def _connect(
-        self, strategy: Strategy, ends: Ends, current: list[Class], train_arguments: Arguments
-    ) -> Outcome:
+        self, strategy: Strategy, endpoints: Endpoints, current: list[Class], train_arguments: Arguments
+    ) -> PathResult:
         settings = PathSettings(**{name: getattr(self, name) for name in _PATH_SETTINGS})
         experience, batch_size = strategy.clock.train_exp_counter, self.batch_size or strategy.train_mb_size
         plane_points = 11 * self.plot_plane if self.plot_path or self.plot_plane else None
@@ -162,8 +164,7 @@ class EOPCPlugin(Adapter):
             exemplars = Exemplars(strategy, self._seen, current, batch_size, train_arguments)
             try:
                 return connect(
-                    AvalancheWeights(strategy.model),
-                    ends,
+                    endpoints,
                     exemplars,
                     settings,
                     trained=self._trained,
@@ -173,7 +174,7 @@ class EOPCPlugin(Adapter):
             except FloatingPointError as error:
                 raise FloatingPointError(f"{error} after experience {experience}. Try a lower lr.") from error
 
-    def _log(self, strategy: Strategy, outcome: Outcome) -> None:
+    def _log(self, strategy: Strategy, outcome: PathResult) -> None:
         experience = strategy.clock.train_exp_counter
         most = (
             MOST_EPOCHS * outcome.path.stages if self._settings()["epochs"] == "auto" else len(outcome.losses)

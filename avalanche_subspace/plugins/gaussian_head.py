@@ -28,10 +28,10 @@ from avalanche_subspace.hosts.avalanche.support import Need
 from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.methods.gaussian_head import GaussianHead, Labelled, among
 from avalanche_subspace.models.incremental import IncrementalNetwork
-from avalanche_subspace.plugins.base import Adapter
+from avalanche_subspace.plugins.base import Plugin
 
 
-class GaussianHeadPlugin(Adapter):
+class GaussianHeadPlugin(Plugin):
     """Tell new classes from old ones on one head, with no stored sample.
 
     This is ``GaussianHead`` for an Avalanche strategy. Put it before or after ``ConsolidationPlugin``, which
@@ -52,7 +52,7 @@ class GaussianHeadPlugin(Adapter):
     """
 
     READS_WEIGHTS = True
-    _NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OWN_PREDICTIONS)
+    NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OWN_PREDICTIONS)
 
     def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:
         super().__init__()
@@ -141,6 +141,7 @@ class GaussianHeadPlugin(Adapter):
                 (n for n, m in model.named_modules() if isinstance(m, CosineIncrementalClassifier)), None
             )
         head = GaussianHead(AvalancheWeights(model), layer=layer, carry=self.carry)
+        head.gaussians.is_trained_for = True
         if self._state:
             head.load_state_dict(self._state)
         return head

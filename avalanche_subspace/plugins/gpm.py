@@ -1,13 +1,10 @@
 """Saha, Garg and Roy, "Gradient Projection Memory for Continual Learning" (ICLR 2021)."""
 
-from collections.abc import Sequence
-
-from avalanche_subspace.core.weights import Patterns
-from avalanche_subspace.methods.gpm import GPM, as_thresholds
-from avalanche_subspace.plugins.filtering import FilteringPlugin
+from avalanche_subspace.methods.gpm import GPM
+from avalanche_subspace.plugins.protective import ProtectivePlugin
 
 
-class GPMPlugin(FilteringPlugin):
+class GPMPlugin(ProtectivePlugin[GPM]):
     """Keep a basis of each layer's past inputs, and change no layer's response to it.
 
     This is ``GPM`` for an Avalanche strategy, with the same settings and ``treatment``. It remembers each
@@ -21,15 +18,4 @@ class GPMPlugin(FilteringPlugin):
         'inputs'
     """
 
-    _METHOD = GPM
-
-    def __init__(
-        self,
-        *,
-        threshold: float | Sequence[float] = (0.95, 0.99),
-        samples: int = 300,
-        parameters: Patterns = None,
-        freeze_statistics: bool = True,
-    ) -> None:
-        super().__init__(samples, parameters, freeze_statistics)
-        self.threshold = as_thresholds(threshold)
+    METHOD = GPM

@@ -12,17 +12,18 @@ from avalanche_subspace.curvature import Subspace
 from avalanche_subspace.curvature.hessian import krylov, sampling, spectrum
 from avalanche_subspace.curvature.hessian.operator import SamplerState
 from avalanche_subspace.curvature.hessian.subspace import blockwise_overlap
+from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
 from avalanche_subspace.hosts.avalanche.strategy import Strategy, is_online, naming_the_step, publish
 from avalanche_subspace.hosts.avalanche.support import Need
 from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
-from avalanche_subspace.plugins.base import Adapter, objective_of
+from avalanche_subspace.plugins.base import Plugin
 from avalanche_subspace.plugins.projection import SubspaceProjectionPlugin
 
 Blocks = dict[str, Tensor]
 MAX_BASES = 20
 
 
-class HessianSpectrumPlugin(Adapter):
+class HessianSpectrumPlugin(Plugin):
     """Measure the top 2k eigenpairs of the current experience's Hessian, without changing training.
 
     Beside a ``SubspaceProjectionPlugin`` it covers the same parameters, starts each solve from
@@ -62,7 +63,7 @@ class HessianSpectrumPlugin(Adapter):
         True
     """
 
-    _NEEDS = (Need.STEPS,)
+    NEEDS = (Need.STEPS,)
 
     def __init__(
         self,
@@ -130,7 +131,7 @@ class HessianSpectrumPlugin(Adapter):
         held = krylov.vectors_held(2 * self.k) + 3 * self.k
         sampling.check_memory(AvalancheWeights(strategy.model), self._patterns(strategy), self.k, held)
 
-    def _meet_new_model(self) -> None:
+    def _on_other_model(self) -> None:
         self.basis, self._first_bases = None, {}
 
     def _patterns(self, strategy: Strategy) -> list[str] | None:
@@ -139,7 +140,10 @@ class HessianSpectrumPlugin(Adapter):
 
     def _sampler(self, strategy: Strategy, train_arguments: Arguments) -> sampling.ObjectiveSampler:
         if self._hessians is None:
-            objective, weights = objective_of(strategy, train_arguments), AvalancheWeights(strategy.model)
+            objective, weights = (
+                StrategyObjective(strategy, train_arguments),
+                AvalancheWeights(strategy.model),
+            )
             seed, patterns = (
                 derived_seed("spectrum", strategy.clock.train_exp_counter),
                 self._patterns(strategy),
@@ -165,7 +169,9 @@ class HessianSpectrumPlugin(Adapter):
     def _overlaps(self, strategy: Strategy, parts: dict[str, Subspace]) -> dict[str, float]:
         weights = AvalancheWeights(strategy.model)
         current = {
-            name: weights.by_group(part.by_parameter()) for name, part in parts.items() if len(part.values)
+            name: weights.by_group(part.by_parameter(), dim=1)
+            for name, part in parts.items()
+            if len(part.values)
         }
         limit = 1 if is_online(strategy) and self.max_bases in (None, MAX_BASES) else self.max_bases
         if limit is None or len(self._first_bases) < limit:

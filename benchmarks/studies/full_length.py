@@ -22,14 +22,15 @@ from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from torch import Tensor
 
 from avalanche_subspace import EOPCPlugin
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import evaluation_mode
+from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.experiments.config.schema import Settings
 from avalanche_subspace.experiments.run.assembly import build_strategy, choose_device
 from avalanche_subspace.experiments.run.provenance import provenance
 from avalanche_subspace.experiments.run.streams import Streams, build_streams
 from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
 from avalanche_subspace.hosts.avalanche.footprint import stored_bytes
-from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.strategies import PODNet
 from benchmarks import pairs
 
@@ -127,11 +128,11 @@ def outcome(pair: pairs.Pair, options: dict[str, Any], places: Sequence[float]) 
     plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
     with pair.after(plugin):
         row |= {"seconds": time.perf_counter() - started, "with": by_halves(pair)}
-    ends = Ends(pair.strategy.model, pair.earlier)
+    endpoints = Endpoints(Weights(pair.strategy.model), start=pair.earlier)
     for at in places:
-        ends.load(plugin.path.point(at), at)
+        endpoints.load_point(plugin.path.point(at), at)
         row["along"][at] = by_halves(pair)
-    ends.load_end()
+    endpoints.load_end()
     return row | {"stop": pair.strategy.evaluator.last_metric_results[pairs.STOP]}
 
 

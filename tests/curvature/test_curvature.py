@@ -12,7 +12,7 @@ from avalanche_subspace import (
     Protection,
     SubspaceProtectionPlugin,
 )
-from avalanche_subspace.curvature.estimation import request as measuring
+from avalanche_subspace.curvature.estimation.estimator import Estimator
 from tests.helpers import network, split_blobs, strategy_for
 from tests.plain import flat, mlp, two_tasks
 
@@ -115,8 +115,8 @@ def test_another_models_curvature_is_refused():
 
 
 def test_plugins_on_one_strategy_share_a_measurement(monkeypatch):
-    calls, measure = [], measuring.measure_passes
-    monkeypatch.setattr(measuring, "measure_passes", lambda *given: calls.append(1) or measure(*given))
+    calls, measure = [], Estimator.measure
+    monkeypatch.setattr(Estimator, "measure", lambda *given: calls.append(1) or measure(*given))
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), CurvaturePathPlugin()])
     strategy.train(split_blobs().train_stream)
     assert len(calls) == 1 + 2 + 2

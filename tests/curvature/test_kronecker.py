@@ -5,17 +5,18 @@ from torch.func import functional_call, jacrev
 
 from avalanche_subspace.core.data.objective import Passes
 from avalanche_subspace.core.weights import Weights
-from avalanche_subspace.curvature.curvature import LayerCurvature
-from avalanche_subspace.curvature.estimation.moments import second_moments
+from avalanche_subspace.curvature.blocks.layout import MatrixLayout
+from avalanche_subspace.curvature.estimation.estimator import Estimator
 from avalanche_subspace.curvature.layers import as_layer, factorable_layers
-from avalanche_subspace.methods.filters import KroneckerFilter
 
 
 def moments_of(model, x, repeats=1):
-    parameters = dict(model.named_parameters())
-    return second_moments(
-        factorable_layers(Weights(model), parameters), parameters, Passes([lambda: [model(x)]] * repeats)
-    )
+    passes = Passes([lambda: [model(x)]] * repeats)
+    return Estimator(Weights(model)).measure_parameters(passes, dict(model.named_parameters()))
+
+
+def factors_of(moments, name):
+    return moments.gradients["identity"].factors[name].dense()[0], moments.inputs[name].factor.dense()[0]
 
 
 @pytest.mark.parametrize(
@@ -30,9 +31,14 @@ def moments_of(model, x, repeats=1):
 )
 def test_a_layer_is_its_matrix_times_its_input_rows(module, shape):
     layer, x = as_layer(module, module.bias is not None), torch.randn(shape)
-    matrix = layer.join(layer.parameters)
-    torch.testing.assert_close(layer.input_rows(x) @ matrix.mT, layer.output_rows(module(x)))
-    assert all(map(torch.equal, layer.split(matrix), layer.parameters))
+    parameters = dict(module.named_parameters())
+    layout = MatrixLayout("weight", "bias" if layer.has_bias else None, bias_input=0.5, groups=layer.groups)
+    matrix, rows = (
+        layout.join(parameters),
+        nn.functional.pad(layer.input_rows(x), (int(layer.has_bias), 0), value=0.5),
+    )
+    torch.testing.assert_close(rows @ matrix.mT, layer.output_rows(module(x)))
+    torch.testing.assert_close(layout.split(matrix, parameters), parameters, atol=0, rtol=0)
 
 
 def test_the_factors_are_those_of_curvlinops():
@@ -50,7 +56,8 @@ def test_the_factors_are_those_of_curvlinops():
             [(x, torch.zeros(7, 1).double())],
             fisher_type="type-2",
         )
-        ours = torch.kron(moments.plain.outputs[name][0], moments.inputs[name][0, 1:, 1:].contiguous())
+        outputs, inputs = factors_of(moments, name)
+        ours = torch.kron(outputs, inputs[1:, 1:].contiguous())
         torch.testing.assert_close(2 * ours / (7 * positions), theirs @ torch.eye(len(ours)).double())
 
 
@@ -65,25 +72,11 @@ def test_on_one_sample_the_moments_approach_the_dense_matrix():
     ).flatten(1)
     dense, ours = (
         jacobian.T @ jacobian,
-        torch.kron(moments.plain.outputs["0"][0], moments.inputs["0"][0]) / 4000**2,
+        torch.kron(*factors_of(moments, "0")) / 4000**2,
     )
     assert torch.dist(ours, dense) < 0.05 * dense.norm()
-    diagonal = moments_of(model, x.expand(2, 3), 300).diagonal["2.weight"] / 600
+    diagonal = moments_of(model, x.expand(2, 3), 300).gradients["identity"].diagonals["2.weight"] / 600
     torch.testing.assert_close(diagonal, jacobians["2.weight"].square().sum(dim=0), rtol=0.25, atol=1e-6)
-
-
-def test_the_filter_solves_the_dense_system():
-    layer = as_layer(nn.Conv1d(4, 6, 2, groups=2).double(), bias=True)
-    outputs, inputs = (
-        rows @ rows.mT for rows in (torch.randn(2, 3, 2).double(), torch.randn(2, 5, 9).double())
-    )
-    changes = [torch.randn_like(p) for p in layer.parameters]
-    filtered = layer.join(
-        KroneckerFilter(LayerCurvature(layer, outputs, inputs, 1), lambda value: 1 / (1 + value))(changes)
-    )
-    for group, change in enumerate(layer.join(changes)):
-        matrix = torch.eye(15) + torch.kron(outputs[group], inputs[group])
-        torch.testing.assert_close(filtered[group].flatten(), torch.linalg.solve(matrix, change.flatten()))
 
 
 def test_tied_wide_and_reparametrised_layers_are_not_factored():

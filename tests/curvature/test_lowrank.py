@@ -1,51 +1,22 @@
-"""Compact factors against the whole matrices that they stand for."""
+"""Low-rank factors against the whole matrices that they stand for."""
 
 import pytest
 import torch
 from torch import nn
 
 from avalanche_subspace import Protection
-from avalanche_subspace.curvature import factors as lowrank
-from avalanche_subspace.curvature.eigenbasis import KroneckerMap, eigenbasis, joint_basis
+from avalanche_subspace.curvature.estimation.second_moment import SecondMoment
 from avalanche_subspace.curvature.layers import as_layer
-
-
-def factor(side, compact):
-    made = {"roots": torch.randn(1, side, 2).double(), "rest": torch.rand(1).double()}
-    return made if compact else lowrank.whole(made)
-
-
-@pytest.mark.parametrize("left", [False, True])
-@pytest.mark.parametrize("right", [False, True])
-def test_maps_equal_the_dense_solves(left, right):
-    (g0, g1), (a0, a1) = ([factor(side, compact) for _ in "01"] for side, compact in ((7, left), (9, right)))
-    change = torch.randn(1, 7, 9).double()
-
-    def kron(g, a, damping=0):
-        return torch.kron(
-            *(lowrank.whole(f)[0] + damping * torch.eye(lowrank.side_of(f)).double() for f in (g, a))
-        )
-
-    inverse = torch.linalg.inv(torch.eye(63) + 3 * kron(g0, a0))
-    soft = KroneckerMap(eigenbasis(g0), eigenbasis(a0), lambda value: 1 / (1 + 3 * value))
-    torch.testing.assert_close(soft(change).flatten(), inverse @ change.flatten())
-    assert soft.passing_share(7, 9) == pytest.approx(inverse.trace().item() / 63)
-
-    old, new = kron(g0, a0, 0.1), kron(g1, a1, 0.1)
-    blend = KroneckerMap(
-        joint_basis(g0, g1, 0.1), joint_basis(a0, a1, 0.1), lambda ratio: ratio / (1 + ratio)
-    )
-    torch.testing.assert_close(blend(change).flatten(), torch.linalg.solve(old + new, new @ change.flatten()))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_sketch_finds_the_top_and_keeps_the_trace(seed):
     torch.manual_seed(seed)
     rows = (torch.randn(1, 600, 120) / torch.arange(1, 121)) @ torch.linalg.qr(torch.randn(120, 120)).Q
-    halves = [lowrank.SecondMoment(16) for _ in range(2)]
+    halves = [SecondMoment(16) for _ in range(2)]
     for index, batch in enumerate(rows.split(50, dim=1)):
         halves[index % 2].add(batch)
-    found, exact = lowrank.whole(lowrank.total([half.factor() for half in halves]))[0], (rows.mT @ rows)[0]
+    found, exact = (halves[0].factor() + halves[1].factor()).dense()[0], (rows.mT @ rows)[0]
     assert found.trace().item() == pytest.approx(exact.trace().item(), rel=0.01)
     assert torch.linalg.matrix_norm(found - exact, 2) < 2 * torch.linalg.eigvalsh(exact)[-17]
 
@@ -55,7 +26,7 @@ def test_picked_patches_are_rows_of_all_patches():
         (nn.Conv2d(4, 2, 3, 2, 1, groups=2), torch.randn(3, 4, 7, 6)),
         (nn.Linear(4, 2), torch.randn(3, 5, 4)),
     ):
-        layer, places = as_layer(module, bias=True), torch.tensor([0, 4, 13])
+        layer, places = as_layer(module, has_bias=True), torch.tensor([0, 4, 13])
         assert torch.equal(layer.input_rows(x, places), layer.input_rows(x)[:, places])
 
 
@@ -64,10 +35,7 @@ def test_a_layer_of_any_width_is_factored_in_less_memory_than_its_weights():
     x = torch.randn(64, 6000)
     (guard := Protection(model, strength=1e3)).remember([x])
     kept = guard.state_dict()["kept"]["layers"][""]
-    assert (
-        sum(lowrank.roots_or_whole(kept[side]).numel() for side in ("inputs", "outputs"))
-        < model.weight.numel()
-    )
+    assert sum(kept[side]["roots"].numel() for side in ("inputs", "outputs")) < model.weight.numel()
     guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=1))
     before, weights = model(x), model.weight.detach().clone()
     model.weight.grad = torch.randn_like(model.weight)

@@ -100,7 +100,7 @@ def test_a_cosine_head_keeps_one_name():
     for experience in split_blobs().train_stream[:2]:
         strategy.train(experience)
         blocks = {name: parameter[None] for name, parameter in strategy.model.named_parameters()}
-        names.append((set(blocks), set(AvalancheWeights(strategy.model).by_group(blocks))))
+        names.append((set(blocks), set(AvalancheWeights(strategy.model).by_group(blocks, dim=1))))
     assert names[0][0] != names[1][0]
     assert names[0][1] == names[1][1]
 

@@ -8,39 +8,47 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from avalanche_subspace import Consolidation, Curvature, Protection
-from avalanche_subspace.curvature.curvature import LayerCurvature
-from avalanche_subspace.curvature.layers import as_layer
-from avalanche_subspace.methods.pull import KroneckerPull, _subtract
+from avalanche_subspace.methods.proximal import subtract
 from tests.helpers import random_state
 from tests.plain import flat, in_batches, mlp, sentences, tiny_gpt2, train, two_tasks
 
 FIRST, SECOND = two_tasks()
 
 
-def test_a_pull_is_the_dense_proximal_step():
-    layer = as_layer(nn.Linear(4, 3).double(), bias=True, unit=0.5)
-    outputs, inputs = (
-        rows @ rows.mT for rows in (torch.randn(1, 3, 2).double(), torch.randn(1, 5, 9).double())
-    )
-    anchors, before = ({p: torch.randn_like(p) for p in layer.parameters} for _ in range(2))
-    stepped, start, previous = (
-        layer.join(list(each)).flatten() for each in (layer.parameters, anchors.values(), before.values())
-    )
-    with torch.no_grad():
-        KroneckerPull(LayerCurvature(layer, outputs, inputs, 1), anchors.get, 0.2, torch.ones_like).apply(
-            before, 3
-        )
-    matrix = torch.eye(15) + 0.6 * torch.dist(stepped, previous) * torch.kron(outputs[0], inputs[0])
-    torch.testing.assert_close(
-        layer.join(layer.parameters).flatten(), start + torch.linalg.solve(matrix, stepped - start)
-    )
+@pytest.mark.parametrize("steps", [1, 4000])
+def test_each_step_is_the_dense_proximal_step_with_the_documented_coefficient(steps):
+    """With one output, K-FAC is exact for a linear layer, and nothing is left to chance."""
+    x = torch.randn(40, 4).double() * torch.tensor([3, 1, 0.5, 2])
+    model = nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 1)).double()
+    start = torch.cat([model[0].bias, model[0].weight[0]]).detach()
+    guard = Consolidation(model, strength=0.7)
+    guard.consolidate(x.split(10))
+    guard.load_state_dict(guard.state_dict() | {"steps": steps - 1})
+    guard.attach(optimizer := torch.optim.SGD(model[0].parameters(), lr=0.01))
+
+    # The bias counts as the weight of a constant input, which has the size of the others.
+    unit = x.square().mean().sqrt()
+    units = torch.cat([unit[None], torch.ones(4)])
+    jacobian = model[1].weight.item() * F.pad(x, (1, 0), value=unit.item())
+    gauss_newton = jacobian.T @ jacobian / len(x)
+    c, n, layers = gauss_newton.diag().mean(), 5, 2
+    p = model(x).sigmoid()
+    s = max((1 - p**2 - (1 - p) ** 2).mean().item(), 0.05)
+
+    gradient = torch.randn(5).double()
+    model[0].bias.grad, model[0].weight.grad = gradient[:1], gradient[None, 1:]
+    optimizer.step()
+    step = -0.01 * gradient / units
+    mu = 60 * 0.7 * step.norm() * (c / n).sqrt() * layers * s * max((1 + steps / 30) ** -0.5, 0.1)
+    expected = start + units * torch.linalg.solve(torch.eye(5) + mu * gauss_newton / c, step)
+    torch.testing.assert_close(torch.cat([model[0].bias, model[0].weight[0]]), expected, atol=1e-12, rtol=0)
 
 
-def test_a_pull_below_the_spacing_of_bfloat16_is_not_lost():
+def test_a_proximal_step_below_the_spacing_of_bfloat16_is_not_lost():
     weights = nn.Parameter((1.1 + 0.8 * torch.rand(20_000)).bfloat16())
     before = weights.detach().float()
     with torch.no_grad():
-        _subtract(weights, 2e-3 * torch.rand(20_000))
+        subtract(weights, 2e-3 * torch.rand(20_000))
     assert (before - weights).mean().item() == pytest.approx(1e-3, rel=0.1)
 
 

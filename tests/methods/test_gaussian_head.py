@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from torch import nn
 
-from avalanche_subspace import GaussianHead, Protection
+from avalanche_subspace import Curvature, GaussianHead, Protection
 from avalanche_subspace.heads.gaussians import Gaussians
 from avalanche_subspace.heads.moments import Classes
 from benchmarks.speed.memory import peak
@@ -116,19 +116,50 @@ def test_copies_state_dicts_and_exports_predict_alike_and_nothing_else_changes()
     assert not torch.allclose(model(x), F.linear(model[:3](x), model[3].weight, model[3].bias))
 
 
-def test_a_protection_holds_the_features_and_not_only_the_logits():
-    drifts, (x, _) = [], clouds(2)
-    for has_head in (False, True):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
-        has_head and GaussianHead(model)
-        (guard := Protection(model, strength=1e4)).remember([x])
-        guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
-        before = model[0](x).detach()
-        model[0](x).square().mean().backward()
+def feature_drift(prepare, **settings):
+    torch.manual_seed(0)
+    (x, y), model = clouds(2), nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+    prepare(model, x, y)
+    (guard := Protection(model, strength=1e4, **settings)).remember([x])
+    guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    before = model[0](x).detach()
+    model[0](x).square().mean().backward()
+    optimizer.step()
+    return (model[0](x) - before).norm()
+
+
+def test_a_protection_keeps_the_features_if_it_is_told_to_or_the_model_predicts_from_them():
+    on_logits, on_features = (
+        feature_drift(lambda *_: None),
+        feature_drift(lambda *_: None, outputs="features"),
+    )
+    assert on_features < 0.02 * on_logits
+    assert feature_drift(lambda model, x, y: GaussianHead(model).loss(model(x), y)) == on_features
+    assert feature_drift(lambda model, x, y: GaussianHead(model).update([(x, y)])) == on_features
+    assert (
+        feature_drift(lambda model, x, y: GaussianHead(model).update([(x, y)]), outputs="logits") == on_logits
+    )
+
+
+def test_making_a_head_changes_no_measurement():
+    assert feature_drift(lambda model, *_: GaussianHead(model)) == feature_drift(lambda *_: None)
+    (x, y), model = clouds(2), nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+    without, beside = Curvature(model), Curvature(model)
+    without.add([x])
+    GaussianHead(model).update([(x, y)])
+    beside.add([x])
+    delta = {name: torch.randn_like(parameter) for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(beside @ delta, without @ delta, atol=0, rtol=0)
+
+
+def test_a_head_that_comes_into_use_after_the_logits_were_measured_is_an_error_before_the_step():
+    (x, y), model = clouds(2), nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 2))
+    head, guard = GaussianHead(model), Protection(model)
+    guard.remember([x])
+    guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    head.loss(model(x), y).backward()
+    with pytest.raises(ValueError, match="outputs='features'"):
         optimizer.step()
-        drifts.append((model[0](x) - before).norm())
-    assert drifts[1] < 0.02 * drifts[0]
 
 
 def test_a_layer_that_is_not_the_last_is_refused():

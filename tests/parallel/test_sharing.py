@@ -16,7 +16,7 @@ from avalanche_subspace.core.data.objective import Samples
 from avalanche_subspace.core.parallel import SINGLE_PROCESS, Averaging, ProcessGroup
 from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.curvature import Hessian
-from avalanche_subspace.curvature import factors as lowrank
+from avalanche_subspace.curvature.storage import load_blocks
 from tests.helpers import torchrun
 
 
@@ -71,7 +71,9 @@ def computed(process_group=SINGLE_PROCESS):
         "product": hessian.matvec(torch.randn(hessian.size).double()),
         "diagonal": kept["diagonal"],
         "factors": [
-            lowrank.whole(k[side])[:, :50] for k in kept["layers"].values() for side in ("inputs", "outputs")
+            factor.dense()[:, :50]
+            for block in load_blocks(kept).layers.values()
+            for factor in (block.inputs, block.outputs)
         ],
         "random": torch.rand(3),
     }

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from avalanche_subspace.methods.eopc.budget import PLACES, Plan, plan
+from avalanche_subspace.methods.eopc.budget import PLACES, BudgetPlan, plan
 from avalanche_subspace.paths.settings import RECIPES, PathSettings
 
 
 def test_podnet_at_full_length_gets_the_whole_search_and_a_long_fit():
-    assert plan(PathSettings(), 160 * 6000, 1.0, 1200, False) == Plan(PLACES, 2000, 20, 1200)
+    assert plan(PathSettings(), 160 * 6000, 1.0, 1200, False) == BudgetPlan(PLACES, 2000, 20, 1200)
 
 
 def test_no_limit_gives_the_same_after_any_training():
     settings = PathSettings(budget=math.inf, epochs=3)
-    assert plan(settings, 0, 1.0, 200, False) == Plan(PLACES, 2000, 3, 200)
+    assert plan(settings, 0, 1.0, 200, False) == BudgetPlan(PLACES, 2000, 3, 200)
 
 
 @pytest.mark.parametrize(

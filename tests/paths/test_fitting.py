@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 
+from avalanche_subspace.core.endpoints import Endpoints, snapshot
+from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.methods.eopc.head_start import with_new_rows
 from avalanche_subspace.paths.base import MemoryBatch
-from avalanche_subspace.paths.ends import Ends, snapshot
-from avalanche_subspace.paths.fitting import fit, load_ensemble, split_cross_entropy
-from avalanche_subspace.paths.fourier import FourierPath
+from avalanche_subspace.paths.fitting import fit, load_ensemble, make_path, split_cross_entropy
 from avalanche_subspace.paths.settings import RECIPES, PathSettings
 from tests.helpers import blobs, network
 
@@ -26,12 +27,12 @@ class Pair:
             model(self.x)
             model.eval()
         self.model = copy.deepcopy(self.end)
-        self.ends = Ends(self.model, snapshot(self.start))
-        self.path = FourierPath(list(self.ends.start.values()), list(self.ends.end.values()))
+        self.endpoints = Endpoints(Weights(self.model), start=snapshot(Weights(self.start)))
+        self.path = make_path(self.endpoints, PathSettings())
 
     def fit(self, settings):
         batch = MemoryBatch(lambda: (self.model[:-1](self.x), self.model(self.x)), self.y, self.y < 4)
-        return list(fit(self.path, self.ends, lambda: [batch], settings))
+        return list(fit(self.path, self.endpoints, lambda: [batch], settings))
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -40,7 +41,7 @@ def test_a_fitted_path_has_the_logits_of_its_end_models(recipe):
     pair.fit(replace(RECIPES[recipe], switch_point=0.75, epochs=3))
     assert pair.path.coefficients.abs().max() > 1e-4
     for at, expected in ((0.0, pair.start), (1.0, pair.end)):
-        pair.ends.load(pair.path.point(at), at)
+        pair.endpoints.load_point(pair.path.point(at), at)
         torch.testing.assert_close(pair.model(pair.x), expected(pair.x))
 
 
@@ -104,7 +105,7 @@ def test_the_loss_is_split_at_the_switch_point(late_loss, expected):
 
 def test_the_ensemble_interpolates_running_statistics():
     pair = Pair()
-    load_ensemble(pair.path, pair.ends, PathSettings(switch_point=0.6))
+    load_ensemble(pair.path, pair.endpoints, PathSettings(switch_point=0.6))
     for name in ("1.running_mean", "1.running_var", "0.weight"):
         start, end, kept = (model.state_dict()[name] for model in (pair.start, pair.end, pair.model))
         torch.testing.assert_close(kept, start.lerp(end, 0.6))
@@ -117,8 +118,8 @@ def test_the_ensemble_interpolates_running_statistics():
 def test_random_head_starts_have_their_scale(rule, deviation):
     head = nn.Linear(300, 150)
     earlier = nn.Linear(300, 50)
-    ends, new = Ends(head, snapshot(earlier)), torch.arange(150) >= 50
-    ends.start_new_rows({"weight": new, "bias": new}, rule, scale=2)
-    assert torch.equal(ends.start["weight"][:50], earlier.weight)
-    assert ends.start["weight"][50:].std().item() == pytest.approx(deviation, rel=0.03)
-    assert not ends.start["bias"][50:].any()
+    endpoints, new = Endpoints(Weights(head), start=snapshot(Weights(earlier))), torch.arange(150) >= 50
+    endpoints.start = with_new_rows(endpoints.start, endpoints, {"weight": new, "bias": new}, rule, scale=2)
+    assert torch.equal(endpoints.start["weight"][:50], earlier.weight)
+    assert endpoints.start["weight"][50:].std().item() == pytest.approx(deviation, rel=0.03)
+    assert not endpoints.start["bias"][50:].any()

@@ -2,20 +2,25 @@ import pytest
 import torch
 from torch import nn
 
+from avalanche_subspace.core.endpoints import Endpoints, snapshot
 from avalanche_subspace.core.tensors import flatten
-from avalanche_subspace.paths.ends import Ends, snapshot
+from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.methods.eopc.connect import _distance_from_end
+from avalanche_subspace.paths.line import Line
 
 
 def test_the_line_agrees_with_lerp_and_leaves_its_ends_alone():
     earlier, model = (nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)) for _ in range(2))
     start, end = flatten(earlier.parameters()), flatten(model.parameters())
-    ends = Ends(model, snapshot(earlier))
-    line = ends.line()
+    endpoints = Endpoints(Weights(model), start=snapshot(Weights(earlier)))
+    line = Line(endpoints)
     for at in (0.2, 0.85):
-        ends.load_on_line(at)
+        endpoints.load_on_line(at)
         torch.testing.assert_close(flatten(model.parameters()), start.lerp(end, at))
         torch.testing.assert_close(line.point(at), start.lerp(end, at))
         torch.testing.assert_close(line.tangent(at), end - start)
-        assert ends.distance_from_end() == pytest.approx((1 - at) * torch.dist(start, end).item(), rel=1e-5)
+        assert _distance_from_end(endpoints, endpoints.parameters) == pytest.approx(
+            (1 - at) * torch.dist(start, end).item(), rel=1e-5
+        )
     assert torch.equal(line.point(0), start)
     assert torch.equal(line.point(1), end)

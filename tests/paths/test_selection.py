@@ -2,9 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from avalanche_subspace.core.endpoints import Endpoints
+from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.methods.eopc.budget import PLACES
 from avalanche_subspace.methods.eopc.selection import Probes, Selection, clear_winner
-from avalanche_subspace.paths.ends import Ends
+from avalanche_subspace.paths.line import Line
 from avalanche_subspace.paths.settings import PathSettings
 
 
@@ -37,16 +39,16 @@ def test_the_stop_for_known_scores(old, new, memorised, stop, epochs):
     def scores():
         return torch.tensor([old(model.at.item()), new(model.at.item())]).repeat_interleave(10_000)
 
-    ends = Ends(model, {"at": torch.zeros(1)})
+    endpoints = Endpoints(Weights(model), start={"at": torch.zeros(1)})
     probes = Probes(scores, torch.tensor([True, False]).repeat_interleave(10_000))
-    assert not Selection(ends, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, True)).memorised
+    assert not Selection(endpoints, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, True)).memorised
     assert not Selection(
-        ends, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, False, 0.6)
+        endpoints, {}, PathSettings(epochs=0), Probes(scores, probes.is_old, False, 0.6)
     ).memorised
-    selection = Selection(ends, {}, PathSettings(epochs=epochs), probes)
+    selection = Selection(endpoints, {}, PathSettings(epochs=epochs), probes)
     assert selection.memorised == memorised
     assert selection.choose_start().switch_point == 0.6 or not memorised
-    assert selection.choose_stop(ends.line()) == stop
+    assert selection.choose_stop(Line(endpoints)) == stop
     assert model.at.item() == pytest.approx(stop)
 
 
@@ -69,7 +71,9 @@ def test_a_rise_within_its_standard_error_counts_only_with_a_bias(gained, lost, 
         return torch.cat([is_right.float(), torch.full((200,), new)])
 
     probes = Probes(scores, torch.arange(400) < 200)
-    selection = Selection(Ends(model, {"at": torch.zeros(1)}), {}, PathSettings(epochs=3), probes)
+    selection = Selection(
+        Endpoints(Weights(model), start={"at": torch.zeros(1)}), {}, PathSettings(epochs=3), probes
+    )
     assert selection.memorised == memorised
 
 
@@ -88,18 +92,18 @@ def test_memorised_probes_get_a_random_head_only_with_a_long_fit_and_a_bias(
 ):
     torch.manual_seed(0)
     model = nn.ParameterDict({"at": torch.ones(1), "head": torch.full((2, 1000), 0.04)})
-    ends = Ends(model, {"at": torch.zeros(1), "head": torch.zeros(2, 1000)})
+    endpoints = Endpoints(Weights(model), start={"at": torch.zeros(1), "head": torch.zeros(2, 1000)})
     probes = Probes(
         lambda: torch.tensor([rising(model.at.item()), new]).repeat(100),
         torch.tensor([True, False]).repeat(100),
     )
     selection = Selection(
-        ends, {"head": torch.tensor([False, True])}, PathSettings(epochs=epochs), probes, places
+        endpoints, {"head": torch.tensor([False, True])}, PathSettings(epochs=epochs), probes, places
     )
     chosen = selection.choose_start()
     assert (chosen.switch_point, chosen.head_start, chosen.lr) == (stop, "normal" if size else "trained", lr)
-    assert ends.start["head"].std(dim=1).tolist() == pytest.approx([0, size], abs=0.003)
-    assert selection.choose_stop(ends.line()) == stop
+    assert endpoints.start["head"].std(dim=1).tolist() == pytest.approx([0, size], abs=0.003)
+    assert selection.choose_stop(Line(endpoints)) == stop
 
 
 def on_a_ridge(depth, cost, **settings):
@@ -111,35 +115,35 @@ def on_a_ridge(depth, cost, **settings):
         at = model.at.item()
         return torch.tensor([1 - depth * max(1 - 5 * abs(at - 0.5), 0), 1 - 2 * cost * (1 - at)])
 
-    ends = Ends(model, {"at": torch.zeros(1), "head": torch.zeros(4, 500)})
+    endpoints = Endpoints(Weights(model), start={"at": torch.zeros(1), "head": torch.zeros(4, 500)})
     rows, probes = (
         {"head": torch.tensor([False, False, True, True])},
         Probes(scores, torch.tensor([True, False])),
     )
-    return Selection(ends, rows, PathSettings(**{"epochs": 20} | settings), probes), ends, model
+    return Selection(endpoints, rows, PathSettings(**{"epochs": 20} | settings), probes), endpoints, model
 
 
 @pytest.mark.parametrize(("cost", "stop"), [(0.1, 0.75), (0.16, 0.85), (0.25, 0.9), (0.4, 1)])
 def test_across_a_ridge_the_probes_only_guard_the_stop(cost, stop):
-    selection, ends, model = on_a_ridge(0.5, cost)
+    selection, endpoints, model = on_a_ridge(0.5, cost)
     assert selection.crosses_ridge
     assert selection.choose_start().switch_point == 0.75
-    assert selection.choose_stop(ends.line()) == stop
+    assert selection.choose_stop(Line(endpoints)) == stop
     assert model.at.item() == pytest.approx(stop)
 
 
 def test_across_a_ridge_the_new_rows_start_at_random_and_in_scale_with_the_trained_ones():
-    selection, ends, _ = on_a_ridge(0.5, 0)
+    selection, endpoints, _ = on_a_ridge(0.5, 0)
     selection.choose_start()
-    old, new = ends.start["head"].chunk(2)
+    old, new = endpoints.start["head"].chunk(2)
     assert not old.any()
     assert (new.mean().item(), new.std().item()) == pytest.approx((0, 1.25 * 0.03), abs=0.003)
 
 
 def test_a_head_that_is_given_stays_across_a_ridge():
-    selection, ends, _ = on_a_ridge(0.5, 0, head_start="previous")
+    selection, endpoints, _ = on_a_ridge(0.5, 0, head_start="previous")
     assert selection.crosses_ridge and selection.choose_start().head_start == "previous"
-    assert not ends.start["head"].any()
+    assert not endpoints.start["head"].any()
 
 
 @pytest.mark.parametrize(

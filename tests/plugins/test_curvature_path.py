@@ -8,7 +8,7 @@ from avalanche.training import Replay
 from torch import nn
 
 from avalanche_subspace import CurvaturePathPlugin, EOPCPlugin, SubspaceProtectionPlugin
-from avalanche_subspace.methods.merge.sequential import _in_fisher_norm
+from avalanche_subspace.methods.merge.sequential import _fisher_residuals
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,
@@ -99,7 +99,7 @@ def test_it_resumes_and_its_memory_does_not_grow():
 
 def test_the_fisher_norm_gives_the_fisher_information():
     logits = torch.randn(1, 4).double()
-    jacobian = torch.autograd.functional.jacobian(lambda y: _in_fisher_norm(lambda: [y])[0], logits).view(
+    jacobian = torch.autograd.functional.jacobian(lambda y: _fisher_residuals(lambda: [y])[0], logits).view(
         4, 4
     )
     expected = torch.autograd.functional.hessian(lambda y: F.cross_entropy(y, torch.tensor([0])), logits)

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from avalanche_subspace import EOPCPlugin
-from avalanche_subspace.core.tensors import assign
 from avalanche_subspace.hosts.avalanche.exemplars import Exemplars, classes_of
 from avalanche_subspace.hosts.avalanche.replay import find_forward
 from avalanche_subspace.hosts.avalanche.strategy import measuring
@@ -83,8 +82,8 @@ def test_path_ends_stay_aligned_as_the_head_grows(head, evaluate, head_start):
         strategy.train(experience)
         if plugin.path is not None:
             start, end = copy.deepcopy(models[-1]), copy.deepcopy(models[-1])
-            assign(list(start.parameters()), plugin.path.point(0))
-            assign(list(end.parameters()), plugin.path.point(1))
+            nn.utils.vector_to_parameters(plugin.path.point(0), start.parameters())
+            nn.utils.vector_to_parameters(plugin.path.point(1), end.parameters())
             old, new = experience.previous_classes, experience.classes_in_this_experience
             torch.testing.assert_close(start(x)[:, old], previous(x)[:, old])
             torch.testing.assert_close(end(x), models[-1](x))

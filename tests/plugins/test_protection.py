@@ -11,7 +11,7 @@ from torch import nn
 
 from avalanche_subspace import EOPCPlugin, GPMPlugin, HessianSpectrumPlugin, SubspaceProtectionPlugin
 from avalanche_subspace.core import memory
-from avalanche_subspace.curvature.estimation import request as measuring
+from avalanche_subspace.curvature.estimation.estimator import Estimator
 from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,
@@ -186,9 +186,9 @@ def test_the_state_does_not_grow_and_resumes_exactly(make):
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])
 def test_it_takes_the_curvature_of_the_weights_that_eopc_leaves(kind, monkeypatch):
-    seen, measure = [], measuring.measure
+    seen, measure = [], Estimator.measure
     monkeypatch.setattr(
-        measuring, "measure", lambda *a, **k: seen.append(weights(a[1].model)) or measure(*a, **k)
+        Estimator, "measure", lambda *a, **k: seen.append(weights(a[0].weights.model)) or measure(*a, **k)
     )
     eopc = EOPCPlugin(epochs=1, switch_point=0.5, progress=False)
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), HessianSpectrumPlugin(k=2), eopc], kind)

@@ -46,8 +46,13 @@ def three_tasks(dtype=torch.float32):
     return [first, second, [(x.flip(1) + 0.5, (y + 1) % 3) for x, y in first]]
 
 
+def batch_norm(width):
+    """Directly before BatchNorm, a bias would move by rounding errors alone, or not at all."""
+    return nn.Tanh(), nn.BatchNorm1d(width)
+
+
 def convolutional():
-    convolution = nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 4, 3, padding=1, groups=2), nn.BatchNorm1d(4)
+    convolution = nn.Unflatten(1, (2, 4)), nn.Conv1d(2, 4, 3, padding=1, groups=2), *batch_norm(4)
     return nn.Sequential(nn.Linear(6, 8), *convolution, nn.ReLU(), nn.Flatten(), nn.Linear(16, 3))
 
 
@@ -260,7 +265,7 @@ def logged_numbers(strategy):
 
 
 def avalanche(make_plugins, head="growing", kind=Naive):
-    model = MultiHeadMLP(input_size=SIZE, width=8) if head == "tasks" else network(head, nn.BatchNorm1d(8))
+    model = MultiHeadMLP(input_size=SIZE, width=8) if head == "tasks" else network(head, *batch_norm(8))
     strategy = strategy_for(model, make_plugins(), kind, train_epochs=2)
     strategy.train(split_blobs(tasks=head == "tasks").train_stream)
     tensors = {name: tensor for name, tensor in model.state_dict().items() if "gaussians" not in name}

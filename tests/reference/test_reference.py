@@ -11,7 +11,7 @@ EXPECTED = torch.load(RECORDED, weights_only=True)
 def tolerance(name):
     """What another processor's rounding can do."""
     if "bfloat16" in name:
-        return 1e-2  # Its numbers are up to 0.8 % apart.
+        return 2e-2  # Its numbers are up to 0.8 % apart, and stochastic rounding may differ in several steps.
     return 3e-3 if "projection" in name else 2e-4  # The projection's eigensolver stops at a tolerance.
 
 

@@ -1,105 +1,103 @@
-"""The mean gradient of a loss along the straight line between two sets of a model's tensors."""
+"""Integrated gradients: the mean gradient of a loss along the straight line between two endpoints."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from avalanche_subspace.core.data.losses import Term, mean_loss
 from avalanche_subspace.core.data.objective import Objective
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.progress import with_progress
-from avalanche_subspace.core.weights import Weights
 
-BUFFERS, TOLERANCE = "(buffers)", 0.01
-_MOST_INTERVALS, _HALF_STEP = 128, 1 / 256
+# The name under which the buffers' share of the rise is reported.
+BUFFERS = "(buffers)"
+# The parts must give the measured rise within this share of it.
+TOLERANCE = 0.01
+# A loss that needs more is not smooth along the line, and more points would not help.
+_MAX_INTERVALS = 128
+# Half the step of the finite difference for the buffers, which is half the finest interval.
+_HALF_STEP = 1 / 256
 
 
-class Line:
-    """It moves the tensors of ``weights``, which must be a copy. ``ways`` has the change of those that
-    differ.
+class LineIntegral:
+    """Integrates a loss's gradient from one endpoint to the other. It moves the live model.
+
+    Attributes:
+        points: the number of points at which the gradient has been taken.
     """
 
-    def __init__(
-        self, weights: Weights, ways: Mapping[str, Tensor], objective: Objective, terms: list[Term]
-    ) -> None:
-        self._objective, self._terms, self._live = objective, terms, weights.tensors()
-        self._start, self._ways = {name: self._live[name].detach().clone() for name in ways}, ways
-        self._parameters = {name: p for name, p in weights.parameters().items() if name in ways}
+    def __init__(self, endpoints: Endpoints, objective: Objective, terms: list[Term]) -> None:
+        self._endpoints = endpoints
+        self._objective = objective
+        self._terms = terms
         self.points = 0
 
-    @contextmanager
-    def at(self, position: float) -> Iterator[None]:
-        self._place(position, position)
-        try:
-            yield
-        finally:
-            self._place(0, 0)
+    def loss_at(self, position: float) -> float:
+        self._endpoints.load_on_line(position)
+        return self._loss()
 
-    def loss(self) -> float:
+    def mean_gradient(self, rise: float, tolerance: float) -> dict[str, Tensor]:
+        """The mean by Simpson's rule, on as many points as it takes.
+
+        The points are doubled until ⟨mean, delta⟩ is the ``rise`` to within this ``tolerance``. The entry
+        ``BUFFERS`` is the buffers' part of the rise itself. The model is left at the start.
+        """
+        trapezoid = self._weighted_sum([0.0, 1.0], weight=1 / 2)
+        intervals = 1
+        while True:
+            positions = [(index + 0.5) / intervals for index in range(intervals)]
+            midpoint = self._weighted_sum(positions, weight=1 / intervals)
+            intervals *= 2
+            simpson_rise = (self._rise(trapezoid) + 2 * self._rise(midpoint)) / 3
+            is_accurate = intervals > 2 and abs(simpson_rise - rise) <= tolerance
+            if is_accurate or intervals == _MAX_INTERVALS:
+                self._endpoints.load_start()
+                return {name: trapezoid[name].lerp_(value, 2 / 3) for name, value in midpoint.items()}
+            for name, value in midpoint.items():
+                trapezoid[name].lerp_(value, 1 / 2)
+
+    def _loss(self) -> float:
         return mean_loss(self._objective, self._terms)
 
-    def integrate(self, rise: float, total: float, noise: float) -> dict[str, Tensor]:
-        """By Simpson's rule, on twice the points until the parts give the ``rise`` within 1 % of the
-        ``total``.
-
-        The entry ``BUFFERS`` is their part itself.
-        """
-        mean, intervals = self._sum_at([0.0, 1.0], 1 / 2), 1
-        while True:
-            middles = self._sum_at([(index + 0.5) / intervals for index in range(intervals)], 1 / intervals)
-            intervals *= 2
-            found = (self._part(mean) + 2 * self._part(middles)) / 3
-            is_close = intervals > 2 and abs(found - rise) <= max(TOLERANCE * abs(total), noise)
-            is_last = is_close or intervals == _MOST_INTERVALS
-            for name, value in middles.items():
-                mean[name].lerp_(value, 2 / 3 if is_last else 1 / 2)
-            if is_last:
-                self._place(0, 0)
-                return mean
-
-    def _part(self, gradients: Mapping[str, Tensor]) -> float:
-        return sum(
-            (g if name == BUFFERS else (g * self._ways[name]).sum()).item() for name, g in gradients.items()
+    def _rise(self, gradients: Mapping[str, Tensor]) -> float:
+        endpoints = self._endpoints
+        of_parameters = sum(
+            (gradients[name] * endpoints.delta(name)).sum().item() for name in endpoints.parameters
         )
+        return of_parameters + gradients[BUFFERS].item()
 
-    def _sum_at(self, positions: list[float], weight: float) -> dict[str, Tensor]:
-        sums = {name: torch.zeros_like(p) for name, p in self._parameters.items()}
+    def _weighted_sum(self, positions: list[float], weight: float) -> dict[str, Tensor]:
+        endpoints = self._endpoints
+        sums = {name: torch.zeros_like(parameter) for name, parameter in endpoints.parameters.items()}
         of_buffers = 0.0
-        for position in with_progress(positions, "Account"):
-            self._place(position, position)
+        for position in with_progress(positions, "Attribution"):
+            endpoints.load_on_line(position)
             self.points += 1
-            for loss, share in self._terms if sums else ():
-                with torch.enable_grad():
-                    value = loss()
-                gradients = (
-                    torch.autograd.grad(value, list(self._parameters.values()), allow_unused=True)
-                    if value.requires_grad
-                    else ()
-                )
-                for total, gradient in zip(sums.values(), gradients, strict=False):
-                    total.add_(0 if gradient is None else gradient, alpha=weight * share)
-            if len(self._ways) > len(sums):
+            if sums:
+                self._add_gradients(sums, weight)
+            if endpoints.buffers:
                 of_buffers += weight * self._slope_by_buffers(position)
-        device = next(iter(self._start.values())).device
-        return self._objective.process_group.all_reduce_dict(sums, device) | {
-            BUFFERS: torch.tensor(of_buffers)
-        }
+        sums = self._objective.process_group.all_reduce_dict(sums, endpoints.weights.device)
+        return sums | {BUFFERS: torch.tensor(of_buffers)}
+
+    def _add_gradients(self, sums: dict[str, Tensor], weight: float) -> None:
+        parameters = list(self._endpoints.parameters.values())
+        for loss, share in self._terms:
+            with torch.enable_grad():
+                value = loss()
+            if not value.requires_grad:
+                continue
+            gradients = torch.autograd.grad(value, parameters, allow_unused=True)
+            for total, gradient in zip(sums.values(), gradients, strict=True):
+                if gradient is not None:
+                    total.add_(gradient, alpha=weight * share)
 
     def _slope_by_buffers(self, position: float) -> float:
-        """torch has no gradient by BatchNorm's statistics."""
-        places, losses = (max(position - _HALF_STEP, 0), min(position + _HALF_STEP, 1)), []
-        for place in places:
-            self._place(position, place)
-            losses.append(self.loss())
-        return (losses[1] - losses[0]) / (places[1] - places[0])
-
-    @torch.no_grad()
-    def _place(self, of_parameters: float, of_buffers: float) -> None:
-        for name, way in self._ways.items():
-            torch.add(
-                self._start[name],
-                way,
-                alpha=of_parameters if name in self._parameters else of_buffers,
-                out=self._live[name],
-            )
+        """A finite difference, because torch has no gradient by BatchNorm's statistics."""
+        low = max(position - _HALF_STEP, 0)
+        high = min(position + _HALF_STEP, 1)
+        self._endpoints.load_on_line(low, self._endpoints.buffers)
+        loss_at_low = self._loss()
+        self._endpoints.load_on_line(high, self._endpoints.buffers)
+        return (self._loss() - loss_at_low) / (high - low)

@@ -1,1 +1,1 @@
-"""What a batch is: the objective, and drawing samples from it. Plain PyTorch."""
+"""How a host's data becomes batches, outputs and a loss."""

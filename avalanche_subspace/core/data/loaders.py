@@ -1,6 +1,6 @@
 """The objective of a plain PyTorch loop: a model on any iterable of batches."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,6 @@ from avalanche_subspace.core.data.outputs import (
     IGNORED_LABEL,
     differentiable_outputs,
     field_of,
-    in_logits_units,
     logits_of,
     positions_in_loss,
     without_ignored,
@@ -24,7 +23,6 @@ from avalanche_subspace.core.data.outputs import (
 from avalanche_subspace.core.isolation import private_randomness, replaced
 from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup, default_process_group
 from avalanche_subspace.core.weights import Weights
-from avalanche_subspace.heads.gaussians import captured_features
 
 Forward = Callable[[Any, Any], Any]
 Criterion = Callable[[Any, Any], Tensor]
@@ -37,36 +35,33 @@ NO_TARGET = (
 def as_objective(
     data: Data, weights: Weights, samples: int, forward: Forward | None, criterion: Criterion | None = None
 ) -> Objective:
+    """The objective of about this many ``samples`` from a user's data."""
     if isinstance(data, Objective):
         return data
-    return LoaderObjective(
-        weights,
-        drawn(data, weights, samples, forward, criterion),
-        forward,
-        criterion,
-        default_process_group(),
-    )
+    batches = draw_batches(data, weights, samples, forward, criterion)
+    return LoaderObjective(weights, batches, forward, criterion, default_process_group())
 
 
-def drawn(
+def draw_batches(
     data: Iterable[Any],
     weights: Weights,
     samples: int,
     forward: Forward | None,
     criterion: Criterion | None = None,
 ) -> list[Any]:
-    """Without the batches whose labels are all ignored."""
+    """Random batches with about this many ``samples``, less those whose labels are all ignored."""
     batches = draw(data, samples, lambda batch: LoaderObjective(weights, [batch], forward).outputs(batch))
-    if not (counted := [batch for batch in batches if _weight_of_labels(batch, criterion) != 0]):
+    counted = [batch for batch in batches if _label_weight(batch, criterion) != 0]
+    if not counted:
         raise ValueError(NO_TARGET)
     return counted
 
 
 class LoaderObjective:
-    """Each row is a whole batch. None is cut or joined, so any layout will do."""
+    """An ``Objective`` in which each row is a whole batch. None is cut or joined, so any layout will do."""
 
-    batch_size = smallest = 1
-    measured: dict[Hashable, Any] | None = None
+    batch_size = 1
+    smallest = 1
 
     def __init__(
         self,
@@ -76,12 +71,20 @@ class LoaderObjective:
         criterion: Criterion | None = None,
         process_group: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        self._model, self._device, self._batches = weights.model, weights.device, batches
-        self._forward, self._criterion, self.process_group = forward, criterion, process_group
-        self._weights: dict[int, float] = {}
-        self._measuring = weights.measuring
+        self._weights = weights
+        self._device = weights.device
+        self._batches = batches
+        self._forward = forward
+        self._criterion = criterion
+        self._loss_weights: dict[int, float] = {}
+        self.process_group = process_group
         self.population = len(batches)
         self.row_size = max(sum(map(size_of, batches)) // len(batches), 1)
+
+    @property
+    def all_samples(self) -> int:
+        """A number of samples that is sure to draw every batch."""
+        return self.population * self.row_size
 
     def read(self, indices: Tensor) -> Samples:
         batches = [self._batches[index] for index in indices.tolist()]
@@ -89,101 +92,105 @@ class LoaderObjective:
 
     def with_loss_rules(self, samples: Samples) -> Samples:
         batches = (samples.batch(row) for row in torch.arange(samples.count).split(1))
-        return replace(samples, weights=torch.tensor([self._weight(batch) for batch in batches]))
+        return replace(samples, weights=torch.tensor([self._loss_weight(batch) for batch in batches]))
 
     def outputs(self, batch: Any) -> list[Tensor]:
-        with self._measuring(), private_randomness(0), captured_features(self._model) as features:
+        with self._weights.measuring(), private_randomness(0):
             result = self.run(batch)
-        if features:
-            return in_logits_units(features)
         outputs = differentiable_outputs(result)
-        if (counted := positions_in_loss(result)) is not None:
-            return [output.masked_fill(~counted, 0) for output in outputs]
-        # In an encoder-decoder model, attention_mask is that of the source.
-        key = (
-            "attention_mask"
-            if field_of(result, "encoder_last_hidden_state") is None
-            else "decoder_attention_mask"
-        )
-        mask = batch.get(key) if isinstance(batch, Mapping) else None
-        outputs = outputs if mask is None else [_without_padding(output, mask) for output in outputs]
+        if (is_counted := positions_in_loss(result)) is not None:
+            return [output.masked_fill(~is_counted, 0) for output in outputs]
+        if (mask := _attention_mask(batch, result)) is not None:
+            outputs = [_without_padding(output, mask) for output in outputs]
         return [without_ignored(output, targets_of(batch), self._criterion) for output in outputs]
 
     def loss(self, batch: Any) -> Tensor:
-        with self._measuring(), private_randomness(0):
+        with self._weights.measuring(), private_randomness(0):
             outputs = self.run(batch)
-            if self._criterion is None and (own := field_of(outputs, "loss")) is not None:
-                return own
-            if (targets := targets_of(batch)) is None and self._criterion is None:
+            own_loss = field_of(outputs, "loss")
+            if self._criterion is None and own_loss is not None:
+                return own_loss
+            targets = targets_of(batch)
+            if targets is None and self._criterion is None:
                 raise ValueError(
                     "A loss is needed, and the batches have no targets. Give them as (inputs, targets) or "
                     "with a 'labels' key, or pass criterion=."
                 )
-            targets = self._moved(batch if targets is None else targets)
-            loss = (self._criterion or F.cross_entropy)(logits_of(outputs), targets)
-        reduction = getattr(self._criterion, "reduction", None)
-        return loss.sum() / size_of(batch) if reduction == "sum" else loss.mean()
+            criterion = self._criterion or F.cross_entropy
+            loss = criterion(logits_of(outputs), self._on_device(batch if targets is None else targets))
+        is_summed = getattr(self._criterion, "reduction", None) == "sum"
+        return loss.sum() / size_of(batch) if is_summed else loss.mean()
 
     def knows_loss(self) -> bool:
         """Whether it has a criterion, or the model gives a loss, or logits that fit labels of classes."""
         if self._criterion is not None:
             return True
-        with self._measuring(), private_randomness(0), torch.no_grad():
-            outputs, labels = self.run(self._batches[0]), targets_of(self._batches[0])
+        with self._weights.measuring(), private_randomness(0), torch.no_grad():
+            outputs = self.run(self._batches[0])
         if field_of(outputs, "loss") is not None:
             return True
-        if not (
-            isinstance(logits := logits_of(outputs), Tensor)
-            and isinstance(labels, Tensor)
-            and logits.ndim > 1
-        ):
+        logits = logits_of(outputs)
+        labels = targets_of(self._batches[0])
+        if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.ndim > 1):
             return False
         fits = labels.dtype == torch.long and labels.shape == logits[:, 0].shape
         return fits and all(int(targets_of(batch).max()) < logits.shape[1] for batch in self._batches)
 
     def run(self, batch: Any) -> Any:
+        """Whatever the model returns for this batch."""
+        model = self._weights.model
         if self._forward is not None:
-            return self._forward(self._model, batch)
+            return self._forward(model, batch)
         if isinstance(batch, Mapping):
-            return self._model(**self._moved(dict(batch)))
+            return model(**self._on_device(dict(batch)))
         if isinstance(batch, Tensor | tuple | list):
-            return self._model(self._moved(batch if isinstance(batch, Tensor) else batch[0]))
+            return model(self._on_device(batch if isinstance(batch, Tensor) else batch[0]))
         raise TypeError(
             f"A batch is a {type(batch).__name__}, not a tensor, tuple, list or mapping. Say how the model "
             "takes it, with forward=lambda model, batch: outputs."
         )
 
-    def _moved(self, value: Any) -> Any:
+    def _on_device(self, value: Any) -> Any:
         # Copies, because a model may change its input in place and each batch is used many times.
         return tree_map_only(Tensor, lambda tensor: tensor.to(self._device, copy=True), value)
 
-    def _weight(self, batch: Any) -> float:
-        if id(batch) not in self._weights:
+    def _loss_weight(self, batch: Any) -> float:
+        """What the batch counts for in the mean loss: its tokens, its labels' weights, or its samples."""
+        if id(batch) not in self._loss_weights:
             labels = targets_of(batch)
-            may_be_own = self._criterion is None and isinstance(labels, Tensor) and labels.ndim > 1
-            counted = self._positions_in_loss(batch) if may_be_own else None
-            weight = _weight_of_labels(batch, self._criterion) if counted is None else counted.sum().item()
-            self._weights[id(batch)] = float(size_of(batch) if weight is None else weight)
-        return self._weights[id(batch)]
+            may_have_own_loss = self._criterion is None and isinstance(labels, Tensor) and labels.ndim > 1
+            is_counted = self._positions_in_loss(batch) if may_have_own_loss else None
+            weight = _label_weight(batch, self._criterion) if is_counted is None else is_counted.sum().item()
+            self._loss_weights[id(batch)] = float(size_of(batch) if weight is None else weight)
+        return self._loss_weights[id(batch)]
 
     def _positions_in_loss(self, batch: Any) -> Tensor | None:
-        """Only the last weight needs a gradient for that, so the graph is small."""
-        *others, last = (p for p in self._model.parameters() if p.is_floating_point())
-        with self._measuring(), private_randomness(0), torch.enable_grad(), ExitStack() as stack:
-            for parameter in (*others, last):
-                stack.enter_context(replaced(parameter, "requires_grad", parameter is last))
+        # Only the last parameter needs a gradient for this, which keeps the graph small.
+        parameters = [p for p in self._weights.model.parameters() if p.is_floating_point()]
+        with self._weights.measuring(), private_randomness(0), torch.enable_grad(), ExitStack() as stack:
+            for parameter in parameters:
+                stack.enter_context(replaced(parameter, "requires_grad", parameter is parameters[-1]))
             return positions_in_loss(self.run(batch))
 
 
-def _weight_of_labels(batch: Any, criterion: Criterion | None) -> float | None:
-    """Cross-entropy divides by the weights of the labels that it does not ignore."""
-    labels, criterion = targets_of(batch), criterion or nn.CrossEntropyLoss()
-    by_labels = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.reduction == "mean"
-    if not (by_labels and isinstance(labels, Tensor) and labels.dtype == torch.long):
+def _label_weight(batch: Any, criterion: Criterion | None) -> float | None:
+    """The sum of the class weights that a mean cross-entropy divides by, or None for another loss."""
+    labels = targets_of(batch)
+    criterion = criterion or nn.CrossEntropyLoss()
+    is_mean = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) and criterion.reduction == "mean"
+    if not (is_mean and isinstance(labels, Tensor) and labels.dtype == torch.long):
         return None
     counted = labels[labels != getattr(criterion, "ignore_index", IGNORED_LABEL)]
     class_weights = getattr(criterion, "weight", None)
     return float(len(counted) if class_weights is None else class_weights.cpu()[counted.cpu()].sum())
+
+
+def _attention_mask(batch: Any, outputs: Any) -> Tensor | None:
+    """The mask of the output positions. With an encoder, ``attention_mask`` is that of the source."""
+    if not isinstance(batch, Mapping):
+        return None
+    has_encoder = field_of(outputs, "encoder_last_hidden_state") is not None
+    return batch.get("decoder_attention_mask" if has_encoder else "attention_mask")
 
 
 def _without_padding(output: Tensor, mask: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ Term = tuple[Callable[[], Tensor], float]
 
 
 def loss_terms(objective: Objective, samples: int, seed: int) -> list[Term]:
-    """This process's. The shares of all processes sum to 1."""
+    """This process's terms of the mean loss. The shares of all processes' terms sum to 1."""
     terms = []
     for indices in objective.process_group.shard(batches_of(objective, samples, seed)):
         rows = objective.with_loss_rules(read_seeded(objective, seed, indices))

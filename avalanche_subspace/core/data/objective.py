@@ -1,10 +1,10 @@
 """The one interface between the methods and a host: how data becomes outputs and a loss.
 
-``LoaderObjective`` implements it for any iterable of batches, and ``host.objective`` for an Avalanche
+``LoaderObjective`` implements it for any iterable of batches, and ``StrategyObjective`` for an Avalanche
 strategy. No method looks inside a batch.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,7 +19,7 @@ Pass = Callable[[], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Passes:
-    """Those of one measurement. Each process of the ``team`` runs its share of them."""
+    """The forward passes of one measurement. Each process of the group runs its share of them."""
 
     each: Sequence[Pass]
     process_group: ProcessGroup = SINGLE_PROCESS
@@ -37,7 +37,7 @@ class Samples:
         exact: whether a batch must have the most, because its rows affect one another's loss.
         weights: what each row counts for in the mean loss, or None if the loss has to be asked.
         summed: whether the loss is a sum over the rows, where the curvature is that of their mean.
-        team: the processes that share the work on them.
+        process_group: the processes that share the work on the rows.
     """
 
     count: int
@@ -51,12 +51,13 @@ class Samples:
 
     @classmethod
     def of(cls, data: "Samples | Sequence[Tensor]") -> "Samples":
-        """From tensors with one row a sample."""
+        """Samples from tensors that have one row for each."""
         if isinstance(data, Samples):
             return data
         return cls(len(data[0]), lambda rows: [part[rows] for part in data])
 
     def whole(self) -> Any:
+        """One batch of all the rows."""
         return self.batch(torch.arange(self.count))
 
 
@@ -69,21 +70,19 @@ class Objective(Protocol):
         row_size: the samples in a row. It is above 1 where a row is a whole batch, which is never cut.
         batch_size: the rows in a training batch.
         smallest: the rows in the smallest batch that training meets.
-        measured: where methods that share this objective leave what they have measured, or None.
     """
 
     population: int
     row_size: int
     batch_size: int
     smallest: int
-    measured: dict[Hashable, Any] | None
 
     @property
     def process_group(self) -> ProcessGroup:
         """The processes that take part in a measurement."""
 
     def read(self, indices: Tensor) -> Samples:
-        """These rows. Random augmentation draws from the global generators."""
+        """Read the rows at these indices. Random augmentation draws from the global generators."""
 
     def with_loss_rules(self, samples: Samples) -> Samples:
         """``samples``, with what is known of how the loss combines them."""

@@ -1,4 +1,7 @@
-"""What a model gives: finding its logits, and which of them count."""
+"""A model's outputs: finding the logits among them, and telling which of those count.
+
+Positions that do not count, such as padding, are set to zero.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 from avalanche_subspace.core.tensors import at_least_float32, row_chunks
 
-# Features at this root mean square weigh about as much as logits do.
-FEATURE_SIZE = 4.0
 IGNORED_LABEL = -100
 # What Avalanche's heads give for a class that they have not learned.
 MASKED_LOGIT = -1000.0
@@ -36,13 +37,10 @@ def differentiable_outputs(outputs: Any) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor.requires_grad or not torch.is_grad_enabled()]
 
 
-def in_logits_units(features: list[Tensor]) -> list[Tensor]:
-    return [FEATURE_SIZE * each / each.detach().square().mean().sqrt().clamp(min=1e-12) for each in features]
-
-
 def positions_in_loss(outputs: Any) -> Tensor | None:
     """A mask for the logits of a sequence or an image, if the model computes its own loss from them."""
-    loss, logits = field_of(outputs, "loss"), field_of(outputs, "logits")
+    loss = field_of(outputs, "loss")
+    logits = field_of(outputs, "logits")
     if not all(isinstance(each, Tensor) and each.requires_grad for each in (loss, logits)) or logits.ndim < 3:
         return None
     [gradient] = torch.autograd.grad(loss.sum(), logits, retain_graph=True, allow_unused=True)
@@ -50,59 +48,71 @@ def positions_in_loss(outputs: Any) -> Tensor | None:
 
 
 def without_ignored(logits: Tensor, labels: Any, criterion: Any) -> Tensor:
-    """With zeros where a cross-entropy ignores the label."""
-    if isinstance(labels, Tensor) and labels.dtype == torch.long and logits.ndim == labels.ndim + 1:
-        ignored = labels == getattr(criterion, "ignore_index", IGNORED_LABEL)
-        for axis in (1, labels.ndim) if ignored.any() else ():
+    """The logits with zeros where a cross-entropy ignores the label."""
+    if not (isinstance(labels, Tensor) and labels.dtype == torch.long and logits.ndim == labels.ndim + 1):
+        return logits
+    ignored = labels == getattr(criterion, "ignore_index", IGNORED_LABEL)
+    if ignored.any():
+        # torch puts the classes on axis 1, and language models put them last.
+        for axis in (1, labels.ndim):
             if logits.select(axis, 0).shape == labels.shape:
                 return logits.masked_fill(ignored.unsqueeze(axis).to(logits.device), 0)
     return logits
 
 
 def centred_like(values: Tensor, logits: Tensor) -> Tensor:
-    """``values``, less their mean over the classes that ``logits`` has learned. A single logit has none."""
-    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
+    """``values`` less their mean over the classes that are not masked. A single logit is not centred."""
+    if _is_binary(logits):
         return values
+    axis = _class_axis(logits)
     learned = (logits != MASKED_LOGIT) & logits.isfinite()
     return values - (values * learned).sum(axis, keepdim=True) / learned.sum(axis, keepdim=True).clamp(min=1)
 
 
-def fisher_like(signs: Tensor, logits: Tensor) -> Tensor:
-    """Directions whose second moment is the Fisher information of the softmax, or of one logit's sigmoid."""
-    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
-        return signs * (logits.sigmoid() * (-logits).sigmoid()).sqrt()
-    shares = logits.softmax(dim=axis)
-    weighted = shares.sqrt().mul_(signs)
-    return weighted.sub_(shares.mul_(weighted.sum(axis, keepdim=True)))
+def fisher_vectors(rademacher: Tensor, logits: Tensor) -> Tensor:
+    """Random vectors whose second moment is the Fisher information of the logits.
+
+    For the softmax p and a Rademacher vector r, v = √p∘r − p·Σ(√p∘r) has E[v·vᵀ] = diag(p) − p·pᵀ.
+    """
+    if _is_binary(logits):
+        return rademacher * (logits.sigmoid() * (-logits).sigmoid()).sqrt()
+    axis = _class_axis(logits)
+    probabilities = logits.softmax(dim=axis)
+    weighted = probabilities.sqrt().mul_(rademacher)
+    return weighted.sub_(probabilities.mul_(weighted.sum(axis, keepdim=True)))
 
 
 @torch.no_grad()
-def softmax_spread(logits: Tensor) -> float:
-    """The sum over the rows of 1 − Σp², which is that Fisher information's trace."""
-    if logits.ndim < 2 or logits.shape[axis := _class_axis(logits)] == 1:
+def fisher_trace(logits: Tensor) -> float:
+    """The trace 1 − Σp² of the softmax's Fisher information, summed over the predictions that count."""
+    if _is_binary(logits):
         return (2 * logits.sigmoid() * (-logits).sigmoid()).sum().item()
-    rows = logits.movedim(axis, -1).flatten(0, -2)
-    blocks = (at_least_float32(rows[some]) for some in row_chunks(rows.shape))
-    return sum(
-        ((1 - block.softmax(dim=1).square().sum(dim=1)) * block.any(dim=1)).sum().item() for block in blocks
-    )
+    predictions = logits.movedim(_class_axis(logits), -1).flatten(0, -2)
+    total = 0.0
+    for rows in row_chunks(predictions.shape):
+        chunk = at_least_float32(predictions[rows])
+        total += ((1 - chunk.softmax(dim=1).square().sum(dim=1)) * chunk.any(dim=1)).sum().item()
+    return total
 
 
-def counted_outputs(logits: Tensor) -> int:
-    """The samples, tokens or pixels. Those that count for nothing have been set to 0."""
-    rows = logits.any(dim=_class_axis(logits)) if logits.ndim > 1 else torch.ones_like(logits)
-    return int(torch.count_nonzero(rows)) or rows.numel()  # A head may start at 0.
+def count_predictions(logits: Tensor) -> int:
+    """The number of samples, tokens or pixels that count."""
+    is_counted = logits.any(dim=_class_axis(logits)) if logits.ndim > 1 else torch.ones_like(logits)
+    return int(torch.count_nonzero(is_counted)) or is_counted.numel()  # A head may start at zero.
 
 
-def counted_numbers(logits: Tensor) -> int:
-    """Their outputs, without the classes that a head has not learned."""
+def count_outputs(logits: Tensor) -> int:
+    """The number of those predictions' logits, without the classes that are masked."""
     if logits.ndim < 2:
         return logits.numel()
-    axis = _class_axis(logits)
-    return counted_outputs(logits) * int(
-        (logits.detach().movedim(axis, -1).flatten(0, -2).amax(dim=0) > MASKED_LOGIT).sum()
-    )
+    largest_by_class = logits.detach().movedim(_class_axis(logits), -1).flatten(0, -2).amax(dim=0)
+    return count_predictions(logits) * int((largest_by_class > MASKED_LOGIT).sum())
+
+
+def _is_binary(logits: Tensor) -> bool:
+    return logits.ndim < 2 or logits.shape[_class_axis(logits)] == 1
 
 
 def _class_axis(logits: Tensor) -> int:
+    """Images have their classes on axis 1, and samples and sequences on the last."""
     return 1 if logits.ndim > 3 else -1

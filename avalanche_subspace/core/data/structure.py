@@ -1,9 +1,10 @@
-"""What a pass or two show of a model, where no list of layers could."""
+"""Finding out from a forward pass or two which of a model's parts are heads, or gather statistics."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,119 +15,145 @@ from avalanche_subspace.core.data.objective import Objective, Pass
 from avalanche_subspace.core.data.sampling import output_passes
 from avalanche_subspace.core.graphs import leaves_behind
 from avalanche_subspace.core.isolation import private_randomness
+from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.core.weights import Weights
 
+# By module name, and then by the buffer's own name.
 Buffers = dict[str, dict[str, Tensor]]
 
 
-class Roles(TypedDict):
+@dataclass(frozen=True)
+class ModelStructure:
     """What a task's data has shown of a model's parts, by name.
 
     Attributes:
-        idle: the parameters that trained then. If one has no curvature, it does not matter to the task.
-        heads: the lists of heads.
-        statistics: the modules of the user's own that gather statistics.
+        trainable_when_fitted: the parameters that were trainable when the task was measured. If one of them
+            has no curvature, the task does not use it.
+        head_lists: the ``ModuleList`` and ``ModuleDict`` modules that hold heads.
+        with_running_statistics: the modules besides torch's normalisations that gather statistics.
     """
 
-    idle: list[str]
-    heads: list[str]
-    statistics: list[str]
+    trainable_when_fitted: list[str] = field(default_factory=list)
+    head_lists: list[str] = field(default_factory=list)
+    with_running_statistics: list[str] = field(default_factory=list)
 
+    @staticmethod
+    def observe(weights: Weights, objective: Objective, seed: int) -> "ModelStructure":
+        two_batches = output_passes(objective, 2 * objective.batch_size * objective.row_size, seed).each
+        with private_randomness(seed):
+            return ModelStructure(
+                trainable_when_fitted=list(weights.trainable()),
+                head_lists=_head_lists(weights, two_batches[0]),
+                with_running_statistics=_with_running_statistics(weights, two_batches),
+            )
 
-def roles_in(weights: Weights, objective: Objective, seed: int) -> Roles:
-    passes = output_passes(objective, 2 * objective.batch_size * objective.row_size, seed).each
-    with private_randomness(seed):
-        return Roles(
-            idle=list(weights.chosen(None)),
-            heads=head_lists(weights, passes[0]),
-            statistics=gathering_statistics(weights, passes),
-        )
+    def state_dict(self) -> StateDict:
+        """The keys belong to the stored format."""
+        return {
+            "idle": self.trainable_when_fitted,
+            "heads": self.head_lists,
+            "statistics": self.with_running_statistics,
+        }
+
+    @staticmethod
+    def from_state_dict(state: StateDict) -> "ModelStructure":
+        return ModelStructure(state["idle"], state["heads"], state["statistics"])
 
 
 @torch.no_grad()
 def rows_are_independent(run: Callable[[Any], Sequence[Tensor]], pair: Callable[[], tuple[Any, Any]]) -> bool:
-    """``pair`` gives two batches that differ in the first half of their rows.
+    """Whether a sample's outputs are the same whatever else its batch holds.
 
-    The other half must not mind.
+    ``pair`` gives two batches that differ in the first half of their rows, and ``run`` a batch's outputs.
     """
     try:
-        outputs = zip(*map(run, pair()), strict=True)
+        first, second = map(run, pair())
         return all(
-            torch.allclose(a[len(a) // 2 :], b[len(b) // 2 :], 1e-3, 1e-5, equal_nan=True) for a, b in outputs
+            torch.allclose(a[len(a) // 2 :], b[len(b) // 2 :], rtol=1e-3, atol=1e-5, equal_nan=True)
+            for a, b in zip(first, second, strict=True)
         )
-    except Exception:  # Whatever the model makes of such a batch, it does not take it.
+    except Exception:  # A model that cannot take such a batch must not be given one later.
         return False
 
 
-def head_lists(weights: Weights, run: Pass) -> list[str]:
-    """The lists and dictionaries whose members run last and side by side, so that a new one is a new head."""
-    modules = weights.modules()
-    lists = {
-        name: m for name, m in modules.items() if isinstance(m, nn.ModuleList | nn.ModuleDict) and len(m)
-    }
-    if not lists:
+def _head_lists(weights: Weights, run: Pass) -> list[str]:
+    """The containers whose members run last and side by side, so that a new member is a new head."""
+    containers = (nn.ModuleList, nn.ModuleDict)
+    candidates = {name: m for name, m in weights.modules().items() if isinstance(m, containers) and len(m)}
+    if not candidates:
         return []
-    inside, begun = {name: set(each.modules()) for name, each in lists.items()}, set[str]()
+    members = {name: set(container.modules()) for name, container in candidates.items()}
+    started: set[str] = set()
 
-    def before(module: nn.Module, inputs: Any) -> None:
-        for name in list(lists):
-            if module not in inside[name]:
-                if name in begun and module._parameters:
-                    del lists[name]
-            elif name in begun and module in lists[name].children():
-                behind = leaves_behind(x for x in tree_leaves(inputs) if isinstance(x, Tensor))
-                if not behind.isdisjoint(map(id, lists[name].parameters())):
-                    del lists[name]
+    def before_call(module: nn.Module, inputs: Any) -> None:
+        for name, container in list(candidates.items()):
+            if module not in members[name]:
+                if name in started and module._parameters:  # A layer runs after the container.
+                    del candidates[name]
+            elif name in started and module in container.children():
+                upstream = leaves_behind(x for x in tree_leaves(inputs) if isinstance(x, Tensor))
+                if not upstream.isdisjoint(map(id, container.parameters())):  # One member feeds another.
+                    del candidates[name]
             else:
-                begun.add(name)
+                started.add(name)
 
     with ExitStack() as stack, torch.enable_grad():
         for module in weights.model.modules():
-            stack.enter_context(module.register_forward_pre_hook(before))
+            stack.enter_context(module.register_forward_pre_hook(before_call))
         run()
-    return list(lists)
+    return list(candidates)
 
 
-def with_own_buffers(weights: Weights) -> dict[str, nn.Module]:
-    """The modules that save real numbers which are no parameters."""
-    return {name: module for name, module in weights.modules().items() if saved_buffers(module)}
+def _with_running_statistics(weights: Weights, passes: Sequence[Pass]) -> list[str]:
+    """The modules whose buffers end differently after one batch than after another."""
+    modules = {name: m for name, m in with_float_buffers(weights).items() if not isinstance(m, _NormBase)}
+    if not modules:
+        return []
+
+    def buffers_after(runs: Sequence[Pass]) -> Buffers:
+        with buffers_in_training(modules) as buffers:
+            for run in runs:
+                run()
+        return buffers
+
+    first = buffers_after(passes[:1])
+    second = buffers_after(passes[1:2])
+    return [
+        name for name in modules if not all(map(torch.equal, first[name].values(), second[name].values()))
+    ]
 
 
-def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
-    own = module.named_buffers(recurse=False)
+def with_float_buffers(weights: Weights) -> dict[str, nn.Module]:
+    return {name: module for name, module in weights.modules().items() if float_buffers(module)}
+
+
+def float_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own floating-point buffers that its state dict holds."""
     return {
-        key: b for key, b in own if b.is_floating_point() and key not in module._non_persistent_buffers_set
+        key: buffer
+        for key, buffer in module.named_buffers(recurse=False)
+        if buffer.is_floating_point() and key not in module._non_persistent_buffers_set
     }
 
 
 @contextmanager
 def buffers_in_training(modules: Mapping[str, nn.Module]) -> Iterator[Buffers]:
-    """In the passes inside, these modules alone are in training mode, and update the copies that it gives."""
-    copies = {name: {key: b.clone() for key, b in saved_buffers(m).items()} for name, m in modules.items()}
+    """Copies of these modules' buffers, which the passes inside update as training would.
 
-    def before(name: str, module: nn.Module, _: Any) -> None:
+    Only these modules are in training mode, and only during their own calls.
+    """
+    copies = {name: {key: b.clone() for key, b in float_buffers(m).items()} for name, m in modules.items()}
+
+    def before_call(name: str, module: nn.Module, _: Any) -> None:
         module._buffers.update(copies[name])
         module.training = True
 
-    def after(name: str, module: nn.Module, *_: Any) -> None:
-        copies[name], module.training = saved_buffers(module), False
+    def after_call(name: str, module: nn.Module, *_: Any) -> None:
+        copies[name] = float_buffers(module)
+        module.training = False
 
     with ExitStack() as stack, torch.no_grad():
         for name, module in modules.items():
-            stack.enter_context(module.register_forward_pre_hook(partial(before, name), prepend=True))
-            stack.enter_context(module.register_forward_hook(partial(after, name)))
+            stack.enter_context(module.register_forward_pre_hook(partial(before_call, name), prepend=True))
+            stack.enter_context(module.register_forward_hook(partial(after_call, name)))
         yield copies
-
-
-def gathering_statistics(weights: Weights, passes: Sequence[Pass]) -> list[str]:
-    """The modules besides torch's normalisations whose buffers follow the data that they train on."""
-    modules = {name: m for name, m in with_own_buffers(weights).items() if not isinstance(m, _NormBase)}
-    outcomes = []
-    for some in (passes[:1], passes[1:2]) if modules else ():
-        with buffers_in_training(modules) as buffers:
-            for run in some:
-                run()
-        outcomes.append(buffers)
-    return [
-        name for name in modules if not all(map(torch.equal, *(each[name].values() for each in outcomes)))
-    ]

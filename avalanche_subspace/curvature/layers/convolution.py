@@ -1,22 +1,24 @@
-"""A convolution is a linear layer on patches."""
+"""A convolution is a linear layer on patches (Grosse and Martens, 2016)."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace.curvature.layers.linear import Layer
+from avalanche_subspace.curvature.layers.linear import LinearLayer
 
 # Neighbouring patches of an image are much alike, so a batch gives a wide convolution at most this many.
-_MAX_PATCHES, _WIDE_PATCH = 2048, 512
+_MAX_PATCHES = 2048
+# A convolution is wide if a patch has more entries than this.
+_WIDE_PATCH = 512
 
 
-class Convolution(Layer):
+class ConvolutionLayer(LinearLayer):
     @staticmethod
     def describes(module: nn.Module) -> bool:
         return type(module).forward in (nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward)
 
     @property
-    def most_rows(self) -> int | None:
-        return _MAX_PATCHES if self.shape[2] > _WIDE_PATCH else None
+    def max_rows(self) -> int | None:
+        return _MAX_PATCHES if self.inputs > _WIDE_PATCH else None
 
     def _inputs_last(self, x: Tensor) -> Tensor:
         module = self.module

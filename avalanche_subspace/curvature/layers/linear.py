@@ -1,28 +1,28 @@
-"""A layer as a matrix, which is how Kronecker factors see it. The other kinds say how they differ."""
+"""A linear layer as K-FAC sees it. The other kinds of layer say only how they differ from it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from avalanche_subspace.core.tensors import at_least_float32, row_chunks
 
 
 @dataclass(frozen=True)
-class Layer:
-    """``nn.Linear``: one matrix for each group of channels, with the ``bias`` in column 0.
+class LinearLayer:
+    """Turns the inputs and output gradients of an ``nn.Linear`` into rows, one for each use of its weight.
 
-    That column's input is the constant ``unit``, the size of the other inputs, so it holds bias / unit.
-    Nothing then depends on the units that the inputs come in.
+    A use is a sample, or one position of a sample's sequence or image.
+
+    Attributes:
+        has_bias: whether the bias is measured too, as column 0 of the layer's matrix.
     """
 
+    is_transposed: ClassVar[bool] = False
+
     module: Any
-    bias: bool
-    weight: bool = True
-    unit: float = 1.0
+    has_bias: bool
 
     @staticmethod
     def describes(module: nn.Module) -> bool:
@@ -30,72 +30,67 @@ class Layer:
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [self.module.bias] * self.bias + [self.module.weight] * self.weight
+        return [self.module.bias, self.module.weight] if self.has_bias else [self.module.weight]
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        """Groups, outputs and inputs."""
-        weight, groups = self._upright(self.module.weight), getattr(self.module, "groups", 1)
-        return groups, len(weight) // groups, weight.shape[1:].numel() * self.weight + self.bias
+    def groups(self) -> int:
+        return getattr(self.module, "groups", 1)
 
     @property
-    def most_rows(self) -> int | None:
-        """The most input rows that a compact factor needs of one batch, or None for all."""
+    def outputs(self) -> int:
+        """The number of outputs in each group."""
+        return self.module.weight.shape[1 if self.is_transposed else 0] // self.groups
+
+    @property
+    def inputs(self) -> int:
+        """The number of inputs that each output reads."""
+        return self.module.weight.numel() // (self.groups * self.outputs)
+
+    @property
+    def columns(self) -> int:
+        return self.inputs + int(self.has_bias)
+
+    @property
+    def max_rows(self) -> int | None:
+        """The most input rows that a low-rank factor takes from one batch, or None for all."""
         return None
 
-    def only(self, wanted: Callable[[Tensor], bool]) -> tuple[Self, slice]:
-        """The layer without a bias or weight that is not ``wanted``, and the columns that it keeps."""
-        bias, weight = self.bias and wanted(self.module.bias), wanted(self.module.weight)
-        columns = slice(int(self.bias and not bias), None if weight else 1)
-        return replace(self, bias=bias, weight=weight), columns
-
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        groups, outputs, _ = self.shape
-        blocks = [self._upright(tensor).reshape(groups, outputs, -1) for tensor in tensors]
-        if self.bias:
-            blocks[0] = blocks[0] / self.unit
-        return torch.cat(blocks, dim=2) if len(blocks) > 1 else blocks[0]
-
-    def split(self, matrix: Tensor) -> list[Tensor]:
-        parts = [matrix[:, :, 0].flatten() * self.unit] if self.bias else []
-        if self.weight:
-            shape = self._upright(self.module.weight).shape
-            parts.append(self._upright(matrix[:, :, self.bias :].reshape(shape)))
-        return parts
-
-    def input_rows(self, x: Tensor, places: Tensor | None = None) -> Tensor:
-        """Groups × (samples and positions, or those at ``places``) × inputs."""
+    def input_rows(self, x: Tensor, indices: Tensor | None = None) -> Tensor:
+        """The inputs as groups × uses × inputs, for all uses or for those at ``indices``."""
         x = self._inputs_last(x)
-        if places is not None:
+        if indices is not None:
             # Picked from the view, so that the patches that are not wanted are never copied.
-            x = x[torch.unravel_index(places, x.shape[: x.ndim - self.module.weight.ndim + 1])]
-        groups, _, inputs = self.shape
-        rows = x.reshape(-1, groups, inputs - self.bias)
-        return (F.pad(rows, (1, 0), value=self.unit) if self.bias else rows).transpose(0, 1)
+            use_shape = x.shape[: x.ndim - self.module.weight.ndim + 1]
+            x = x[torch.unravel_index(indices, use_shape)]
+        return x.reshape(-1, self.groups, self.inputs).transpose(0, 1)
 
     def output_rows(self, y: Tensor) -> Tensor:
-        """Groups × (samples and positions) × outputs."""
-        return self._outputs_last(y).reshape(-1, *self.shape[:2]).transpose(0, 1)
+        """The outputs, or the gradients by them, as groups × uses × outputs."""
+        return self._outputs_last(y).reshape(-1, self.groups, self.outputs).transpose(0, 1)
 
-    def traces(self, x: Tensor, by_outputs: Tensor) -> Tensor:
-        """The sums of each sample's squared gradient, by the weight and by the bias.
+    def squared_gradient_norms(self, x: Tensor, gradient_rows: Tensor) -> Tensor:
+        """Σ over the samples of ‖gradient‖², for the weight and for the bias.
 
-        Kronecker factors miss how a sample's positions add up.
+        This is the exact trace of the layer's curvature. K-FAC's own trace treats the positions of one sample
+        as independent, and so misses how their gradients add up.
         """
-        x = x if x.ndim >= self.module.weight.ndim else x[None]
-        by_samples, total = at_least_float32(by_outputs).unflatten(1, (len(x), -1)), torch.zeros(())
-        for rows in row_chunks(x.shape):
-            g = by_samples[:, rows]
-            a = at_least_float32(replace(self, bias=False).input_rows(x[rows])).unflatten(1, (g.shape[1], -1))
-            by_positions = a.shape[2] * (a.shape[3] + g.shape[3]) < a.shape[3] * g.shape[3]
-            total = total + (((a @ a.mT) * (g @ g.mT)).sum() if by_positions else (g.mT @ a).square().sum())
-        return torch.stack([total, by_samples.sum(dim=2).square().sum()])
+        if x.ndim < self.module.weight.ndim:
+            x = x[None]
+        by_sample = at_least_float32(gradient_rows).unflatten(1, (len(x), -1))
+        of_weight = torch.zeros(())
+        for samples in row_chunks(x.shape):
+            gradients = by_sample[:, samples]
+            inputs = at_least_float32(self.input_rows(x[samples])).unflatten(1, (gradients.shape[1], -1))
+            positions = inputs.shape[2]
+            # ‖Gᵀ·A‖² = ⟨A·Aᵀ, G·Gᵀ⟩, and the second form is cheaper for few positions.
+            if positions * (self.inputs + self.outputs) < self.inputs * self.outputs:
+                of_weight = of_weight + ((inputs @ inputs.mT) * (gradients @ gradients.mT)).sum()
+            else:
+                of_weight = of_weight + (gradients.mT @ inputs).square().sum()
+        return torch.stack([of_weight, by_sample.sum(dim=2).square().sum()])
 
     def _inputs_last(self, x: Tensor) -> Tensor:
         return x[None] if x.ndim == 1 else x
 
     def _outputs_last(self, y: Tensor) -> Tensor:
         return y
-
-    def _upright(self, tensor: Tensor) -> Tensor:
-        return tensor

@@ -3,7 +3,7 @@
 import copy
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
@@ -145,30 +145,30 @@ def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def run_before_consumers(strategy: Strategy, plugin: Any, *others: type) -> None:
-    """Move ``plugin`` ahead of iCaRL's class means and teacher, the evaluation, our readers and these
-    ``others``.
+def run_before_consumers(strategy: Strategy, plugin: Any) -> None:
+    """Move a plugin that changes the weights after an experience ahead of all that use them then.
 
-    Safe inside one of that plugin's hooks: the plugins after it keep their positions.
+    Those are iCaRL's class means and teacher, the evaluation, and our plugins that measure the model.
     """
-    plugins = strategy.plugins
-    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval, *others)
-    first = next(
-        i
-        for i, p in enumerate(plugins)
-        if p is plugin or isinstance(p, consumers) or getattr(p, "READS_WEIGHTS", False)
-    )
-    plugins.insert(first, plugins.pop(plugins.index(plugin)))
+    consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval)
+
+    def is_consumer(other: Any) -> bool:
+        measures = getattr(other, "READS_WEIGHTS", False) or getattr(other, "MEASURES_CURVATURE", False)
+        return measures or isinstance(other, consumers)
+
+    _move_before(strategy.plugins, plugin, is_consumer)
 
 
 def run_before_evaluation(strategy: Strategy, plugin: Any) -> None:
-    """A plugin that was appended to the strategy's list comes after its evaluation."""
-    plugins = strategy.plugins
-    first = next(
-        i
-        for i, p in enumerate(plugins)
-        if p is plugin or p is strategy.evaluator or isinstance(p, PeriodicEval)
+    """Move a plugin ahead of the evaluation. One that was appended to the strategy's list is behind it."""
+    _move_before(
+        strategy.plugins, plugin, lambda other: other is strategy.evaluator or isinstance(other, PeriodicEval)
     )
+
+
+def _move_before(plugins: list[Any], plugin: Any, must_follow: Callable[[Any], bool]) -> None:
+    # This is safe inside one of that plugin's hooks, because the plugins after it keep their positions.
+    first = next(index for index, other in enumerate(plugins) if other is plugin or must_follow(other))
     plugins.insert(first, plugins.pop(plugins.index(plugin)))
 
 

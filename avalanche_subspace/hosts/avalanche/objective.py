@@ -1,6 +1,6 @@
 """The objective of an Avalanche strategy: its own forward pass and criterion, on its current experience."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,13 +12,12 @@ from torch.utils.data import default_collate
 
 from avalanche_subspace.core.data.loss_reduction import Kind, kind_of_loss
 from avalanche_subspace.core.data.objective import Samples
-from avalanche_subspace.core.data.outputs import differentiable_outputs, in_logits_units, without_ignored
+from avalanche_subspace.core.data.outputs import differentiable_outputs, without_ignored
 from avalanche_subspace.core.data.structure import rows_are_independent
 from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.curvature.hessian.second_order import SecondOrderLoss
-from avalanche_subspace.heads.gaussians import captured_features
 from avalanche_subspace.hosts.avalanche.batches import is_batchable, read_batch
 from avalanche_subspace.hosts.avalanche.strategy import (
     Strategy,
@@ -52,7 +51,6 @@ class StrategyObjective:
     """Each row is one sample of the strategy's adapted data set, or of another ``dataset``."""
 
     row_size = 1
-    measured: dict[Hashable, Any] | None = None
 
     def __init__(self, strategy: Strategy, train_arguments: Arguments, dataset: Any = None) -> None:
         self._strategy, self._dataset = strategy, strategy.adapted_dataset if dataset is None else dataset
@@ -97,9 +95,7 @@ class StrategyObjective:
         return replace(samples, summed=self._kind == "sum")
 
     def outputs(self, batch: Any) -> list[Tensor]:
-        with captured_features(self._strategy.model) as features, self._after_forward(batch):
-            if features:
-                return in_logits_units(features)
+        with self._after_forward(batch):
             strategy = self._strategy
             labels = strategy.mb_y if hasattr(strategy._criterion, "ignore_index") else None
             return [

@@ -8,13 +8,13 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTa
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from torch import Tensor, nn
 
-from avalanche_subspace.core.weights import Group, Weights
+from avalanche_subspace.core.weights import ParameterGroup, Weights, child_name
 from avalanche_subspace.hosts.avalanche.strategy import measuring
 from avalanche_subspace.models.incremental import IncrementalNetwork
 
 
 class AvalancheWeights(Weights):
-    """The names are those of ``strategy.model`` as it is, since a checkpoint holds the two together."""
+    """``Weights`` that know Avalanche's heads. The names are exactly those of ``strategy.model``."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -43,29 +43,29 @@ class AvalancheWeights(Weights):
     def measuring(self) -> AbstractContextManager[None]:
         return measuring(self.model)
 
-    def groups(self) -> dict[str, Group]:
+    def groups(self) -> dict[str, ParameterGroup]:
         groups = super().groups()
         for name, halves in self._split_heads(groups):
-            parameters = [groups.pop(half)[0][0] for half in halves]
-            groups[name] = parameters, torch.cat(parameters).shape
+            parameters = {half: groups.pop(half).parameters[half] for half in halves}
+            groups[name] = ParameterGroup(parameters, torch.cat(list(parameters.values())).shape)
         return groups
 
-    def by_group(self, blocks: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        joined = dict(blocks)
-        for name, halves in self._split_heads(blocks):
-            joined[name] = torch.cat([joined.pop(half) for half in halves], dim=1)
+    def by_group(self, tensors: Mapping[str, Tensor], dim: int = 0) -> dict[str, Tensor]:
+        joined = dict(tensors)
+        for name, halves in self._split_heads(tensors):
+            joined[name] = torch.cat([joined.pop(half) for half in halves], dim=dim)
         return joined
 
     def _split_heads(self, names: Container[str]) -> Iterator[tuple[str, list[str]]]:
         """A growing cosine head splits its weight into two of other names, and moves rows between them."""
         for name, module in self.model.named_modules():
             if isinstance(module, CosineIncrementalClassifier):
-                head = f"{name}.fc".lstrip(".")
+                head = child_name(name, "fc")
                 halves = [f"{head}.fc1.weight", f"{head}.fc2.weight"]
                 if all(half in names for half in halves):
                     yield f"{head}.weight", halves
 
-    def _name(self, name: str) -> str:
+    def bare_name(self, name: str) -> str:
         return name
 
 

@@ -22,7 +22,7 @@ _PROBE = 1.4
 
 
 @dataclass(frozen=True)
-class Plan:
+class BudgetPlan:
     """With no ``places``, nothing can be chosen. The memory's accuracy is that on ``measured`` samples."""
 
     places: tuple[float, ...]
@@ -31,7 +31,7 @@ class Plan:
     measured: int
 
 
-def plan(settings: PathSettings, trained: int, moving: float, size: int, by_nearest_mean: bool) -> Plan:
+def plan(settings: PathSettings, trained: int, moving: float, size: int, by_nearest_mean: bool) -> BudgetPlan:
     """
     Args:
         trained: the samples that the experience trained on, counted each time.
@@ -64,5 +64,7 @@ def plan(settings: PathSettings, trained: int, moving: float, size: int, by_near
     for places, least in _SEARCHES:
         count = passes(places, not settings.stays_on_line(epochs))
         if (probes := (allowed / count - for_means) / _PROBE if count else MOST_PROBES) >= least:
-            return Plan(places, int(min(probes, MOST_PROBES)), epochs, measured)
-    return Plan(*_SEARCHES[1], epochs, measured) if is_asked_for else Plan((), 0, epochs, measured)
+            return BudgetPlan(places, int(min(probes, MOST_PROBES)), epochs, measured)
+    return (
+        BudgetPlan(*_SEARCHES[1], epochs, measured) if is_asked_for else BudgetPlan((), 0, epochs, measured)
+    )

@@ -1,5 +1,6 @@
 """EOPC from start to finish: choose a start, fit a path on the memory, and stop somewhere along it."""
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,15 +9,14 @@ from typing import Protocol
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import private_randomness
-from avalanche_subspace.core.tensors import at_least_float32, flatten
-from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.methods.eopc import budget
-from avalanche_subspace.methods.eopc.curvature_family import path_on_memory
+from avalanche_subspace.methods.eopc.curvature_family import InterpolationPath
 from avalanche_subspace.methods.eopc.selection import Probes, Selection
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import MemoryBatch, Path
-from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.loss_landscape import survey
 from avalanche_subspace.paths.pictures import Landscape
 from avalanche_subspace.paths.settings import PathSettings
@@ -46,11 +46,10 @@ class Memory(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """``ends.load(weights, place)`` gives the model the result. Without weights, it keeps its own."""
+class PathResult:
+    """What EOPC found. ``tensors`` are the model's new values, or None if it keeps its own."""
 
-    weights: Tensor | None
-    place: float
+    tensors: dict[str, Tensor] | None
     path: Path
     landscape: Landscape | None
     values: dict[str, float]
@@ -58,52 +57,55 @@ class Outcome:
 
 
 def connect(
-    model: Weights,
-    ends: Ends,
+    endpoints: Endpoints,
     memory: Memory,
     settings: PathSettings,
     *,
     trained: int,
     plane_points: int | None,
     progress: bool,
-) -> Outcome:
+) -> PathResult:
     """The model is left at the path's end. With ``plane_points`` at None, no landscape is measured.
 
     ``trained`` counts the samples that the experience trained on, each time.
     """
-    plan = budget.plan(settings, trained, ends.moving_share, memory.size, memory.by_nearest_mean)
+    endpoints.convert_to_float32()
+    plan = budget.plan(settings, trained, _changed_share(endpoints), memory.size, memory.by_nearest_mean)
     planned, landscape = _within(plan, settings, trained), None
     before = memory.accuracies(plan.measured)
-    rows = _new_rows(memory, ends, planned)
+    rows = _new_rows(memory, endpoints, planned)
     try:
         probes = replace(memory.probes(max(plan.probes, 1)), old_exemplar_accuracy=before["old"])
-        selection = Selection(ends, rows, planned, probes, plan.places, progress)
+        selection = Selection(endpoints, rows, planned, probes, plan.places, progress)
         chosen = selection.choose_start()
         if chosen.family == "curvature":
-            path = path_on_memory(model, ends, memory.fixed(shared=False))
+            path: Path = InterpolationPath(endpoints, memory.fixed(shared=False))
         else:
-            path = fitting.make_path(ends, chosen)
-        epochs, total = fitting.fit(path, ends, memory.shuffled, chosen), fitting.total_epochs(path, chosen)
+            path = fitting.make_path(endpoints, chosen)
+        epochs, total = (
+            fitting.fit(path, endpoints, memory.shuffled, chosen),
+            fitting.total_epochs(path, chosen),
+        )
         losses = list(tqdm(epochs, "EOPC", total, leave=False, unit="epoch", disable=not progress))
         if plane_points is not None:
             with private_randomness(0):
-                landscape = survey(path, ends, memory.fixed, 21, plane_points)
+                landscape = survey(path, endpoints, memory.fixed, 21, plane_points)
         if planned.switch_point == "auto":
             stop = selection.choose_stop(path)
         elif settings.switch_point == "auto":
             stop = 1.0
-            ends.load_end()
+            endpoints.load_end()
         else:
             stop = chosen.switch
-            fitting.load_ensemble(path, ends, chosen)
+            fitting.load_ensemble(path, endpoints, chosen)
         stays = stop == 1 and settings.switch_point == "auto"
         after = before if stays else memory.accuracies(plan.measured)
-        weights, place = None if stays else at_least_float32(flatten(ends.parameters.values())), ends.place
-        change = 0.0 if stays else ends.distance_from_end()
+        tensors = None if stays else _live_values(endpoints)
     finally:
-        ends.load_end()
+        endpoints.load_end()
 
-    values = {"switch_point": stop, "relative_weight_change": change / ends.end_norm}
+    change = 0.0 if tensors is None else _distance_from_end(endpoints, tensors)
+    values = {"switch_point": stop, "relative_weight_change": change / fitting.end_norm(endpoints)}
     if settings.switch_point == "auto":
         values |= {"memorised": float(selection.memorised), "probes": plan.probes}
         values["ridge"] = float(selection.crosses_ridge)
@@ -114,10 +116,26 @@ def connect(
     for side in before:
         values[f"memory_accuracy_{side}_before"] = before[side]
         values[f"memory_accuracy_{side}_after"] = after[side]
-    return Outcome(weights, place, path, landscape, values, losses)
+    return PathResult(tensors, path, landscape, values, losses)
 
 
-def _within(plan: budget.Plan, settings: PathSettings, trained: int) -> PathSettings:
+def _changed_share(endpoints: Endpoints) -> float:
+    """The share of the model's weights that training has changed."""
+    count = sum(p.numel() for p in endpoints.weights.parameters().values() if p.is_floating_point())
+    return sum(parameter.numel() for parameter in endpoints.parameters.values()) / count
+
+
+def _live_values(endpoints: Endpoints) -> dict[str, Tensor]:
+    live = endpoints.weights.tensors()
+    return {name: live[name].detach().clone() for name in (*endpoints.parameters, *endpoints.buffers)}
+
+
+def _distance_from_end(endpoints: Endpoints, tensors: Mapping[str, Tensor]) -> float:
+    offsets = (at_least_float32(tensors[name]) - endpoints.end[name] for name in endpoints.parameters)
+    return math.hypot(*(offset.norm().item() for offset in offsets))
+
+
+def _within(plan: budget.BudgetPlan, settings: PathSettings, trained: int) -> PathSettings:
     """The settings that the plan can pay for."""
     is_line = settings.epochs == "auto" and settings.is_fitted and not plan.epochs
     settings = replace(settings, epochs=plan.epochs, family="line" if is_line else settings.family)
@@ -130,9 +148,9 @@ def _within(plan: budget.Plan, settings: PathSettings, trained: int) -> PathSett
     return replace(settings, family="line", epochs=0, switch_point=1.0, head_start="previous")
 
 
-def _new_rows(memory: Memory, ends: Ends, settings: PathSettings) -> dict[str, Tensor]:
+def _new_rows(memory: Memory, endpoints: Endpoints, settings: PathSettings) -> dict[str, Tensor]:
     if settings.head_start == "previous" or not memory.has_new_classes:
         return {}
-    if not (rows := memory.new_rows(ends.parameters)):
+    if not (rows := memory.new_rows(endpoints.parameters)):
         warnings.warn(_NO_NEW_ROWS, stacklevel=2)
     return rows

@@ -1,34 +1,49 @@
-"""The curvature path as one of EOPC's families, measured on the replay memory."""
+"""The curvature-weighted interpolation as one of EOPC's families of paths, measured on the replay memory."""
 
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from avalanche_subspace.core.data.objective import Passes
-from avalanche_subspace.core.weights import Weights
-from avalanche_subspace.curvature.curvature import Curvature
-from avalanche_subspace.curvature.estimation.moments import second_moments
-from avalanche_subspace.curvature.factors import RANK
-from avalanche_subspace.curvature.layers import factorable_layers
-from avalanche_subspace.methods.merge.interpolation import QuadraticPath
+from avalanche_subspace.core.endpoints import Endpoints
+from avalanche_subspace.core.tensors import flatten
+from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
+from avalanche_subspace.curvature.estimation.estimator import Estimator
+from avalanche_subspace.curvature.factors import DEFAULT_RANK
+from avalanche_subspace.methods.merge.interpolation import Interpolation
 from avalanche_subspace.paths.base import MemoryBatch, Path
-from avalanche_subspace.paths.ends import Ends
 
 
-def path_on_memory(weights: Weights, ends: Ends, memory: Iterable[MemoryBatch]) -> Path:
-    """The start's curvature is that of the old classes, and the end's that of the new ones."""
-    batches = list(memory)
-    layers = factorable_layers(weights, ends.parameters, RANK)
+class InterpolationPath(Path):
+    """A path with nothing to fit. Its start has the old classes' curvature, and its end the new classes'."""
 
-    def logits(batch: MemoryBatch, old: bool) -> list[Tensor]:
-        return [batch.forward()[1][batch.is_old == old]]
+    def __init__(self, endpoints: Endpoints, memory: Iterable[MemoryBatch]) -> None:
+        batches = list(memory)
+        endpoints.load_start()
+        old = _curvature(endpoints, batches, of_old_classes=True)
+        endpoints.load_end()
+        new = _curvature(endpoints, batches, of_old_classes=False)
+        self._names = list(endpoints.parameters)
+        self._interpolation = Interpolation(endpoints, old, new)
+        self.coefficients = torch.zeros(0)
 
-    def curvature(old: bool) -> Curvature:
-        (ends.load_start if old else ends.load_end)()
-        passes = [partial(logits, batch, old) for batch in batches if (batch.is_old == old).any()]
-        moments = second_moments(layers, ends.parameters, Passes(passes), RANK)
-        (result := Curvature(weights, scaled=False)).add_moments(moments)
-        return result
+    def point(self, at: float) -> Tensor:
+        tensors = self._interpolation.at(at)
+        return flatten(tensors[name] for name in self._names)
 
-    return QuadraticPath(weights, ends.start, ends.end, curvature(old=True), curvature(old=False))
+    def tangent(self, at: float) -> Tensor:
+        return flatten(self._interpolation.derivative(at).values())
+
+
+def _curvature(endpoints: Endpoints, batches: list[MemoryBatch], *, of_old_classes: bool) -> BlockDiagonal:
+    def logits(batch: MemoryBatch) -> list[Tensor]:
+        _, scores = batch.forward()
+        return [scores[batch.is_old == of_old_classes]]
+
+    passes = [partial(logits, batch) for batch in batches if (batch.is_old == of_old_classes).any()]
+    estimator = Estimator(endpoints.weights, rank=DEFAULT_RANK)
+    return estimator.measure_parameters(Passes(passes), endpoints.parameters).normalised_blocks(
+        endpoints.weights
+    )

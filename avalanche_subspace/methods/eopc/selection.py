@@ -9,12 +9,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import restored_randomness
 from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.methods.eopc.budget import PLACES
+from avalanche_subspace.methods.eopc.head_start import with_new_rows
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
-from avalanche_subspace.paths.ends import Ends
 from avalanche_subspace.paths.settings import SLOW_LR, HeadStart, PathSettings
 
 Option = TypeVar("Option")
@@ -64,7 +65,7 @@ class Selection:
 
     def __init__(
         self,
-        ends: Ends,
+        endpoints: Endpoints,
         rows: Mapping[str, Tensor],
         settings: PathSettings,
         probes: Probes,
@@ -73,8 +74,8 @@ class Selection:
     ) -> None:
         self._places, self._progress = places, progress
         self._on_line: dict[float, Tensor] = {}
-        self._ends, self._rows, self._settings, self._probes = ends, rows, settings, probes
-        self._previous = dict(ends.start)
+        self._endpoints, self._rows, self._settings, self._probes = endpoints, rows, settings, probes
+        self._previous = dict(endpoints.start)
         self._halfway: dict[tuple[HeadStart, float], Tensor] = {}
         self._fits_long = settings.is_fitted and settings.epoch_count >= LONG_FIT
         self.crosses_ridge = self._finds_ridge()
@@ -87,7 +88,7 @@ class Selection:
 
     @cached_property
     def _at_end(self) -> Tensor:
-        self._ends.load_end()
+        self._endpoints.load_end()
         return self._probes.scores()
 
     def _finds_ridge(self) -> bool:
@@ -96,14 +97,14 @@ class Selection:
         if self._settings.switch_point != "auto" or not self._fits_long:
             return False
         self._start_head("trained")
-        self._ends.load_on_line(0.5)
+        self._endpoints.load_on_line(0.5)
         self._halfway["trained", 0.5] = halfway = probes.scores()
         return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
 
     @cached_property
     def _at_start(self) -> Tensor:
         self._start_head("trained")
-        self._ends.load_start()
+        self._endpoints.load_start()
         return self._probes.scores()
 
     def _finds_memorising(self) -> bool:
@@ -127,7 +128,7 @@ class Selection:
 
     def _random_start(self) -> PathSettings:
         """Wen et al.'s stop and random head. Their variance would swamp a linear head's trained rows."""
-        trained = [self._ends.end[name][mask] for name, mask in self._rows.items()]
+        trained = [self._endpoints.end[name][mask] for name, mask in self._rows.items()]
         matrices = [rows.flatten() for rows in trained if rows.ndim > 1]
         if self._settings.head_start == "auto" and matrices:
             size = RANDOM_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
@@ -140,7 +141,7 @@ class Selection:
         return replace(self._settings, head_start=head, switch_point=self._stops[0])
 
     def _start_judged_on_line(self) -> PathSettings:
-        settings, ends = self._settings, self._ends
+        settings, endpoints = self._settings, self._endpoints
         heads = HEAD_STARTS[: 2 if self._rows else 1]
         heads = heads if settings.head_start == "auto" else (settings.head_start,)
         candidates = self._places if settings.switch_point == "auto" else (settings.switch_point,)
@@ -150,13 +151,13 @@ class Selection:
         starts, scores = {}, {}
         for head in heads:
             self._start_head(head)
-            starts[head] = ends.start
+            starts[head] = endpoints.start
             for at in self._shown(candidates):
-                ends.load_on_line(at)
+                endpoints.load_on_line(at)
                 is_known = (head, at) in self._halfway
                 scores[head, at] = self._halfway[head, at] if is_known else self._probes.scores()
         head, best = max(scores, key=lambda option: scores[option].mean().item())
-        ends.start = starts[head]
+        endpoints.start = starts[head]
         if settings.stays_on_line(settings.epoch_count):
             self._on_line = {at: scores[head, at] for at in candidates}
         return replace(settings, head_start=head, switch_point=best)
@@ -167,7 +168,7 @@ class Selection:
         def load(at: float) -> None:
             # The same noise again when the winner is loaded.
             with restored_randomness():
-                fitting.load_ensemble(path, self._ends, replace(self._settings, switch_point=at))
+                fitting.load_ensemble(path, self._endpoints, replace(self._settings, switch_point=at))
 
         def scores(at: float) -> Tensor:
             if at in self._on_line:
@@ -182,7 +183,7 @@ class Selection:
             gains = [scores(at) - self._at_end for at in self._shown(self._places)]
             best = clear_winner(self._places, gains)
         if best is None:
-            self._ends.load_end()
+            self._endpoints.load_end()
             return 1.0
         load(best)
         return best
@@ -198,10 +199,8 @@ class Selection:
         return with_progress(places, "EOPC probes", self._progress)
 
     def _start_head(self, rule: HeadStart) -> None:
-        self._ends.start = {
-            name: start.clone() if name in self._rows else start for name, start in self._previous.items()
-        }
-        self._ends.start_new_rows(self._rows, rule, self._settings.head_scale)
+        scale = self._settings.head_scale
+        self._endpoints.start = with_new_rows(self._previous, self._endpoints, self._rows, rule, scale)
 
 
 def clear_winner(options: Sequence[Option], gains: Sequence[Tensor]) -> Option | None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from avalanche_subspace.core import relatives
-from avalanche_subspace.core.checks import check_counts, check_range
+from avalanche_subspace.core.adapters import is_base_of
+from avalanche_subspace.core.checks import check_choice, check_counts, check_range
 from avalanche_subspace.core.data.drawing import size_of
 from avalanche_subspace.core.data.loaders import (
     NO_TARGET,
@@ -19,46 +19,62 @@ from avalanche_subspace.core.data.loaders import (
     Forward,
     LoaderObjective,
     as_objective,
-    drawn,
+    draw_batches,
 )
-from avalanche_subspace.core.data.sampling import evenly_spaced, output_passes
+from avalanche_subspace.core.data.objective import Passes
+from avalanche_subspace.core.data.sampling import (
+    OUTPUTS,
+    Outputs,
+    default_outputs,
+    evenly_spaced,
+    output_passes,
+)
+from avalanche_subspace.core.endpoints import Endpoints, comparable_models, untied
 from avalanche_subspace.core.isolation import derived_seed, evaluation_mode, private_randomness, replaced
-from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup, default_process_group
+from avalanche_subspace.core.parallel import SINGLE_PROCESS, default_process_group
 from avalanche_subspace.core.progress import with_progress
-from avalanche_subspace.core.relatives import check_related, untied, without_adapters
 from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.core.weights import Weights
+from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
 from avalanche_subspace.curvature.curvature import Curvature
-from avalanche_subspace.curvature.factors import RANK
+from avalanche_subspace.curvature.factors import DEFAULT_RANK
 from avalanche_subspace.methods.merge import buffers
-from avalanche_subspace.methods.merge.interpolation import DAMPING
-from avalanche_subspace.methods.merge.segment import Segment
+from avalanche_subspace.methods.merge.interpolation import DEFAULT_DAMPING, Interpolation
 from avalanche_subspace.methods.merge.tradeoff import Tradeoff
 
 Loss = Data | Callable[[nn.Module], float | Tensor]
 
-# What matters is the odds of a position, whose useful range spans decades.
+# What matters is the odds t / (1 − t) of a position, whose useful range spans decades.
 POSITIONS = (0.0, 0.03, 0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 0.99, 0.997, 0.999, 1.0)
-_LOG_ODDS, _HALVINGS = 12.0, 9
+# The bisection searches log odds up to this size, which is within 1e-5 of either end.
+_MAX_LOG_ODDS = 12.0
+# So many halvings find the odds to within 5 %.
+_BISECTIONS = 9
+# An end's outputs may differ from its model's by this many rounding errors, since merging an adapter rounds.
+_ROUNDING_ERRORS = 8
+# They may always differ by this share.
+_MIN_OUTPUT_TOLERANCE = 1e-4
 
 
 class CurvaturePath:
-    """The models between ``start`` and ``end`` that best trade the old task off against the new one.
+    """The curvature-weighted interpolation between two models, which trades the old task off against the new.
 
-    Near each model its loss is taken as a quadratic with Kronecker factors, so the path has a closed
-    form. Nothing is trained, and the two models stay as they are. With the weights v and w, and their
-    curvatures C₀ and C₁, the point at position λ is
+    Near each model, its loss is taken to be a quadratic with K-FAC curvature. With the weights θ₀ and θ₁ and
+    their curvatures C₀ and C₁, the model at position t is
 
-        argmin (1 − λ) ‖θ − v‖²_C₀ + λ ‖θ − w‖²_C₁
+        argmin (1 − t)·‖θ − θ₀‖²_C₀ + t·‖θ − θ₁‖²_C₁
 
-    In a basis that makes both diagonal, a direction with the ratio d = C₁ / C₀ has gone λd / (1 − λ + λd) of
-    its way. So what matters more to the old task arrives late. What the old data never used, such as a new
-    head, stays as it was trained. Kin are Fisher-weighted averaging (Matena and Raffel, 2022), RegMean (Jin
-    et al., 2023), MaTS (Tam et al., 2024), IMM (Lee et al., 2017) and BECAME (Li et al., 2025).
+    This has a closed form, so nothing is trained, and the two models stay as they are. Along a direction in
+    which the old curvature is λ times the new one, the weights have gone the share t / (t + (1 − t)·λ) from
+    θ₀ to θ₁. So what matters more to the old task moves later. What the old data never used, such as a new
+    head, stays as it was trained.
 
-    When it is built, the path proves on one batch that its ends give the two models' outputs. Buffers that
-    differ, such as BatchNorm's statistics, are measured again at each position, on 512 samples of each end
+    When it is built, the path checks on one batch that its ends give the two models' outputs. Buffers that
+    differ, such as BatchNorm's statistics, are measured again at each position, on 512 samples of each task
     that the path keeps. Weights of 16 bits are rounded so that the errors cancel on the old data.
+
+    Related work: Fisher-weighted averaging (Matena and Raffel, 2022), RegMean (Jin et al., 2023), MaTS (Tam
+    et al., 2024), IMM (Lee et al., 2017) and BECAME (Li et al., 2025).
 
     Args:
         start: the earlier model.
@@ -67,9 +83,10 @@ class CurvaturePath:
             Labels are not needed.
         end_data: batches of the new task. Without them, every direction counts the same for it.
         damping: what is added to every eigenvalue of a factor, whose mean is 1. More straightens the path.
-        samples: the number of samples that each curvature, and each loss, rests on.
+        samples: the number of samples on which each curvature, and each loss, is measured.
         rank: as for ``Curvature``.
         forward: as for ``Curvature``.
+        outputs: as for ``Consolidation``.
 
     Examples:
         >>> train(model, optimizer, tasks[0])
@@ -88,63 +105,52 @@ class CurvaturePath:
         start_data: Data | Curvature,
         end_data: Data | Curvature | None = None,
         *,
-        damping: float = DAMPING,
+        damping: float = DEFAULT_DAMPING,
         samples: int = 2000,
-        rank: int | None = RANK,
+        rank: int | None = DEFAULT_RANK,
         forward: Forward | None = None,
+        outputs: Outputs | None = None,
     ) -> None:
         check_range(1e-4, 1e6, damping=damping)
         check_counts(samples=samples, rank=1 if rank is None else rank)
-        before, self._model = without_adapters(start, end)
-        earlier, is_inside = Weights(before), relatives.is_inside(start, end)
-        self._weights = weights = Weights(self._model)
-        self._samples, self._rank, self._forward = samples, rank, forward
-        check_related(earlier, weights)
-        self._segment = segment = Segment(weights, earlier.aliases() | earlier.buffers())
-        if not segment.moving:
+        self._samples = samples
+        self._rank = rank
+        self._forward = forward
+        earlier, self._weights = comparable_models(start, end)
+        self._outputs = outputs or default_outputs(self._weights.model)
+        check_choice("outputs", self._outputs, OUTPUTS)
+        self._endpoints = Endpoints(self._weights, start=earlier.aliases() | earlier.buffers())
+        if not self._endpoints.parameters:
             raise ValueError(
                 "start and end have the same weights. Take start = copy.deepcopy(model) before training."
             )
-        with private_randomness(seed := derived_seed("CurvaturePath")):
-            old_batches, new_batches = self._drawn(start_data, earlier), self._drawn(end_data, weights)
-        process_group = default_process_group() if old_batches or new_batches else SINGLE_PROCESS
+        self._seed = derived_seed("CurvaturePath")
+        with private_randomness(self._seed):
+            old_batches = self._draw(start_data, earlier)
+            new_batches = self._draw(end_data, self._weights)
+        self._process_group = SINGLE_PROCESS
         if old_batches or new_batches:
-            with end.disable_adapter() if is_inside else nullcontext():  # type: ignore[operator]
-                given = self._outputs(end if is_inside else start, (old_batches or new_batches)[0])
-            self._prove("start", given, (old_batches or new_batches)[0])
-            self._prove("end", self._outputs(end, batch := (new_batches or old_batches)[0]), batch)
-        with untied(earlier, weights):
-            old = self._curvature(earlier, old_batches or start_data, process_group, None)
-        new = (
-            None
-            if end_data is None
-            else self._curvature(weights, new_batches or end_data, process_group, old)
-        )
-        first, second = (
-            output_passes(
-                LoaderObjective(weights, _some(batches), forward, process_group=process_group),
-                buffers.SAMPLES,
-                seed,
+            self._process_group = default_process_group()
+            self._check_endpoints(
+                start, end, (old_batches or new_batches)[0], (new_batches or old_batches)[0]
             )
-            if batches
-            else None
-            for batches in (old_batches, new_batches)
-        )
-        segment.bend(old, new, damping, (first, second))
-        del old, new
-        segment.own_copies()
+        with untied(earlier, self._weights):
+            old = self._curvature(earlier, old_batches or start_data)
+        new = None if end_data is None else self._curvature(self._weights, new_batches or end_data, like=old)
+        data = self._passes_for_buffers(old_batches), self._passes_for_buffers(new_batches)
+        self._interpolation = Interpolation(self._endpoints, old, new, damping, data)
+        del old, new  # Freed before the weights are copied.
+        self._endpoints.detach_from_models()
 
     def at(self, position: float) -> dict[str, Tensor]:
         """A state dict for ``end``, from 0 (exactly the earlier model) to 1 (exactly the later one)."""
         check_range(0, 1, position=position)
-        segment, live = self._segment, self._weights.tensors()
-        copies = {
-            id(live[name]): value.clone()
-            if value is segment.start[name] or value is segment.end[name]
-            else value
-            for name, value in segment.tensors_at(position).items()
-        }
-        return {key: copies.get(id(x), x) for key, x in self._model.state_dict(keep_vars=True).items()}
+        live = self._weights.tensors()
+        by_id = {}
+        for name, value in self._interpolation.at(position).items():
+            is_shared = value is self._endpoints.start[name] or value is self._endpoints.end[name]
+            by_id[id(live[name])] = value.clone() if is_shared else value
+        return {key: by_id.get(id(x), x) for key, x in self._weights.model.state_dict(keep_vars=True).items()}
 
     def tradeoff(
         self,
@@ -163,10 +169,11 @@ class CurvaturePath:
             criterion: ``criterion(outputs, targets)`` gives the loss on batches. By default it is the
                 output's own ``loss``, or else the cross-entropy.
         """
-        old_loss, new_loss = self._measurer(old, criterion, "old"), self._measurer(new, criterion, "new")
+        old_loss = self._loss_function(old, criterion, "old")
+        new_loss = self._loss_function(new, criterion, "new")
         result = Tradeoff(list(positions), [], [])
         for position in with_progress(positions, "Trade-off"):
-            with self._visiting(position):
+            with self._model_at(position):
                 result.old_losses.append(old_loss())
                 result.new_losses.append(new_loss())
         return result
@@ -177,129 +184,142 @@ class CurvaturePath:
         It is found by bisection. ``old`` and ``criterion`` are as for ``tradeoff``.
         """
         check_range(0, tolerance=tolerance)
-        old_loss = self._measurer(old, criterion, "old")
+        old_loss = self._loss_function(old, criterion, "old")
 
         def loss_at(position: float) -> float:
-            with self._visiting(position):
+            with self._model_at(position):
                 return old_loss()
 
         limit = loss_at(0.0) + tolerance
         if loss_at(1.0) <= limit:
             return 1.0
-        best, log_odds = 0.0, 0.0
-        for halving in with_progress(range(1, _HALVINGS + 1), "Choosing a position"):
+        best = 0.0
+        log_odds = 0.0
+        for bisection in with_progress(range(1, _BISECTIONS + 1), "Choosing a position"):
             position = 1 / (1 + math.exp(-log_odds))
-            is_allowed = loss_at(position) <= limit
-            best = position if is_allowed else best
-            log_odds += (1 if is_allowed else -1) * _LOG_ODDS / 2**halving
+            step = _MAX_LOG_ODDS / 2**bisection
+            if loss_at(position) <= limit:
+                best = position
+                log_odds += step
+            else:
+                log_odds -= step
         return best
 
-    def _drawn(self, data: Data | Curvature | None, weights: Weights) -> list[Any]:
-        return drawn(data, weights, self._samples, self._forward) if isinstance(data, Iterable) else []
+    def _draw(self, data: Data | Curvature | None, weights: Weights) -> list[Any]:
+        return draw_batches(data, weights, self._samples, self._forward) if isinstance(data, Iterable) else []
 
-    @torch.no_grad()
-    def _outputs(self, model: nn.Module, batch: Any) -> list[Tensor]:
-        return LoaderObjective(Weights(model), [batch], self._forward).outputs(batch)
+    def _check_endpoints(self, start: nn.Module, end: Any, old_batch: Any, new_batch: Any) -> None:
+        """Each end of the path must give its model's outputs."""
+        is_inside = is_base_of(start, end)
+        with end.disable_adapter() if is_inside else nullcontext():
+            expected = self._run(end if is_inside else start, old_batch)
+        self._check_outputs("start", self._endpoints.start, expected, old_batch)
+        self._check_outputs("end", self._endpoints.end, self._run(end, new_batch), new_batch)
 
-    def _prove(self, side: str, given: list[Tensor], batch: Any) -> None:
-        """That end of the path must give the ``given`` outputs, unless a head has grown."""
-        with self._visiting(float(side == "end")):
-            ours = self._outputs(self._model, batch)
-        # Merging an adapter rounds the weights.
-        coarsest = max(torch.finfo(p.dtype).eps for p in self._model.parameters() if p.is_floating_point())
-        for found, wanted in zip(ours, given, strict=False):
+    def _check_outputs(
+        self, side: str, tensors: dict[str, Tensor], expected: list[Tensor], batch: Any
+    ) -> None:
+        model = self._weights.model
+        with self._model_with(tensors):
+            outputs = self._run(model, batch)
+        eps = max(torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())
+        tolerance = max(_MIN_OUTPUT_TOLERANCE, _ROUNDING_ERRORS * eps)
+        for found, wanted in zip(outputs, expected, strict=False):
             if wanted.isnan().any():
                 raise ValueError(f"The outputs of {side} on the data are not finite")
-            if found.shape == wanted.shape:
-                found, wanted = (
-                    at_least_float32(each).to(wanted.device).nan_to_num(torch.inf, 0, 0)
-                    for each in (found, wanted)
+            if found.shape != wanted.shape:  # A head has grown.
+                continue
+            wanted = at_least_float32(wanted).nan_to_num(posinf=0, neginf=0)
+            found = at_least_float32(found).to(wanted.device).nan_to_num(nan=torch.inf, posinf=0, neginf=0)
+            distance = torch.dist(found, wanted)
+            if not distance <= tolerance * wanted.norm():
+                raise ValueError(
+                    f"With {side}'s weights, the path's model does not give {side}'s outputs: they differ by "
+                    f"{distance / wanted.norm():.2%}. Something besides the parameters and buffers differs "
+                    "between the two, such as a setting or a replaced forward(). Copy start before a trainer "
+                    "sees it."
                 )
-                if not (gap := torch.dist(found, wanted)) <= max(1e-4, 8 * coarsest) * wanted.norm():
-                    raise ValueError(
-                        f"With {side}'s weights, the path's model does not give {side}'s outputs: they "
-                        f"differ by {gap / wanted.norm():.2%}. Something besides the parameters and buffers "
-                        f"differs between the two, such as a setting or a replaced forward(). Copy start "
-                        f"before a trainer sees it."
-                    )
 
-    def _curvature(
-        self, weights: Weights, data: Any, process_group: ProcessGroup, old: Curvature | None
-    ) -> Curvature:
-        curvature, moving = (
-            Curvature(weights, rank=self._rank, samples=self._samples, scaled=False),
-            self._segment.moving,
+    @torch.no_grad()
+    def _run(self, model: nn.Module, batch: Any) -> list[Tensor]:
+        return LoaderObjective(Weights(model), [batch], self._forward).outputs(batch)
+
+    def _curvature(self, weights: Weights, data: Any, like: BlockDiagonal | None = None) -> BlockDiagonal:
+        curvature = Curvature(
+            weights, outputs=self._outputs, rank=self._rank, samples=self._samples, scaled=False
         )
         if isinstance(data, Curvature):
-            curvature.add(data)
-            held = {id(p) for _, each in curvature.layers() for p in each.layer.parameters}
-            held |= {id(p) for _, each in curvature.diagonals() for p in each.parameters}
-            lacking = {name for name, p in weights.parameters().items() if id(p) not in held} - set(
-                data.roles["idle"]
-            )
-            if names := [name for name in moving if name in lacking]:
-                raise ValueError(
-                    f"{', '.join(names)} moved, and was frozen or absent when this Curvature was measured. "
-                    "Measure it with those weights trainable."
-                )
-            return curvature
-        with private_randomness(seed := derived_seed("CurvaturePath")), ExitStack() as stack:
+            blocks = curvature.checked_sum_of(data).normalised
+            self._check_covers(blocks, weights, data.sum.structure.trainable_when_fitted)
+            return blocks
+        with private_randomness(self._seed), ExitStack() as stack:
             # A model that was loaded for inference may be frozen, and what did not move needs no curvature.
             for name, parameter in weights.parameters().items():
-                stack.enter_context(replaced(parameter, "requires_grad", name in moving))
+                stack.enter_context(replaced(parameter, "requires_grad", name in self._endpoints.parameters))
             curvature.check_memory("CurvaturePath")
-            objective = LoaderObjective(weights, data, self._forward, process_group=process_group)
-            curvature.add_moments(
-                (old or curvature).seen_from(weights).moments(objective, seed, merge_adapters=False)
+            objective = LoaderObjective(weights, data, self._forward, process_group=self._process_group)
+            return curvature.measure(objective, self._seed, merge_adapters=False, like=like).normalised
+
+    def _check_covers(
+        self, blocks: BlockDiagonal, weights: Weights, trainable_when_fitted: list[str]
+    ) -> None:
+        """A parameter that has moved must have a block, or have been seen not to matter."""
+        covered = {name for block in blocks.for_model(weights).blocks().values() for name in block.names}
+        lacking = weights.parameters().keys() - covered - set(trainable_when_fitted)
+        if names := [name for name in self._endpoints.parameters if name in lacking]:
+            raise ValueError(
+                f"{', '.join(names)} moved, and was frozen or absent when this Curvature was measured. "
+                "Measure it with those weights trainable."
             )
-        return curvature
+
+    def _passes_for_buffers(self, batches: list[Any]) -> Passes | None:
+        if not batches:
+            return None
+        count = math.ceil(buffers.SAMPLES / size_of(batches[0]))
+        kept = [batches[index] for index in evenly_spaced(len(batches), count).tolist()]
+        objective = LoaderObjective(self._weights, kept, self._forward, process_group=self._process_group)
+        return output_passes(objective, buffers.SAMPLES, self._seed)
 
     @contextmanager
-    def _visiting(self, position: float) -> Iterator[None]:
+    def _model_at(self, position: float) -> Iterator[None]:
         check_range(0, 1, position=position)
-        tensors = self._segment.tensors_at(position)
+        with self._model_with(self._interpolation.at(position)):
+            yield
+
+    @contextmanager
+    def _model_with(self, tensors: dict[str, Tensor]) -> Iterator[None]:
+        model = self._weights.model
         with (
-            self._segment.visiting(tensors),
-            evaluation_mode(self._model),
+            self._endpoints.substituted(tensors),
+            evaluation_mode(model),
             private_randomness(0),
             torch.no_grad(),
         ):
             yield
 
-    def _measurer(self, loss: Loss, criterion: Criterion | None, name: str) -> Callable[[], float]:
-        """The mean over all processes."""
+    def _loss_function(self, loss: Loss, criterion: Criterion | None, name: str) -> Callable[[], float]:
+        """A function that gives the live model's mean loss over all processes."""
         terms: list[tuple[Callable[[], Any], float]]
         if callable(loss):
-            process_group, terms = default_process_group(), [(partial(loss, self._model), 1.0)]
+            group = default_process_group()
+            terms = [(partial(loss, self._weights.model), 1.0)]
         else:
             with private_randomness(0):
                 objective = as_objective(loss, self._weights, self._samples, self._forward, criterion)
+            group = objective.process_group
             samples = objective.with_loss_rules(objective.read(torch.arange(objective.population)))
-            shares = torch.ones(samples.count) if samples.weights is None else samples.weights
-            rows = zip(torch.arange(samples.count).split(1), shares.tolist(), strict=True)
-            process_group, terms = (
-                objective.process_group,
-                [(partial(objective.loss, samples.batch(row)), share) for row, share in rows if share],
-            )
-        if not (total := sum(process_group.all_gather_object(sum(share for _, share in terms)))):
+            weights = torch.ones(samples.count) if samples.weights is None else samples.weights
+            rows = zip(torch.arange(samples.count).split(1), weights.tolist(), strict=True)
+            terms = [(partial(objective.loss, samples.batch(row)), weight) for row, weight in rows if weight]
+        total_weight = sum(group.all_gather_object(sum(weight for _, weight in terms)))
+        if not total_weight:
             raise ValueError(NO_TARGET)
 
-        def measure() -> float:
-            if not math.isfinite(
-                mean := sum(
-                    process_group.all_gather_object(sum(float(term()) * share for term, share in terms))
-                )
-                / total
-            ):
+        def mean_loss() -> float:
+            own_sum = sum(float(term()) * weight for term, weight in terms)
+            mean = sum(group.all_gather_object(own_sum)) / total_weight
+            if not math.isfinite(mean):
                 raise ValueError(f"The loss on the {name} data is {mean}, so positions cannot be compared")
             return mean
 
-        return measure
-
-
-def _some(batches: list[Any]) -> list[Any]:
-    """Those that the path holds on to, if it has buffers to fit."""
-    return [
-        batches[index]
-        for index in evenly_spaced(len(batches), -(-buffers.SAMPLES // size_of(batches[0]))).tolist()
-    ]
+        return mean_loss

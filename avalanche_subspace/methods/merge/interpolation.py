@@ -1,163 +1,124 @@
-"""The best trade-offs between two quadratic losses, in closed form. ``CurvaturePath`` has the formula."""
+"""The best trade-offs between two quadratic losses, in closed form."""
 
-from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from avalanche_subspace.core.adapters import lora_adapters
+from avalanche_subspace.core.data.objective import Passes
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.precision import full_precision
 from avalanche_subspace.core.progress import with_progress
-from avalanche_subspace.core.tensors import (
-    at_least_float32,
-    common_slice,
-    flatten,
-    row_chunks,
-    unflatten,
-    zero_padded,
-)
-from avalanche_subspace.core.weights import Weights
-from avalanche_subspace.curvature import blocks_old as factors
-from avalanche_subspace.curvature import factors as lowrank
-from avalanche_subspace.curvature.curvature import Curvature, LayerCurvature
-from avalanche_subspace.curvature.eigenbasis import Basis, Gain, KroneckerMap, joint_basis
-from avalanche_subspace.curvature.factors import Factor
-from avalanche_subspace.curvature.layers import Layer
-from avalanche_subspace.methods.merge.rounding import rounded
-from avalanche_subspace.paths.base import Path
+from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
+from avalanche_subspace.curvature.blocks.base import Block, tensor_distance
+from avalanche_subspace.curvature.functions import MergedShare
+from avalanche_subspace.methods.merge.buffers import BufferEstimator
+from avalanche_subspace.methods.merge.rounding import CompensatedRounding
 
-DAMPING = 0.03
-_ROUNDED_RANK = 32
+# Added to every eigenvalue of a factor, whose mean is 1. It limits how far any direction is trusted to be
+# flat.
+DEFAULT_DAMPING = 0.03
 
 
-class QuadraticPath(Path):
-    """θ(λ) = argmin (1 − λ)·‖θ − start‖² + λ·‖θ − end‖², each in the norm of its own curvature.
+class Interpolation:
+    """The curvature-weighted interpolation between two ``Endpoints``.
 
-    ``start`` and ``end`` are by name, and only the ``moving`` ones differ.
-    What has no curvature at the start
-    does not matter to the old loss, and is at its end value for every λ above 0. Where the end has
-    none, the identity stands in.
+    With the ``old`` curvature C₀ at θ₀ and the ``new`` one C₁ at θ₁, the point at position t is
+
+        θ(t) = argmin (1 − t)·‖θ − θ₀‖²_C₀ + t·‖θ − θ₁‖²_C₁ = θ₀ + f(C₁⁻¹·C₀)·(θ₁ − θ₀)
+
+    where f(λ) = t / (t + (1 − t)·λ). A parameter without old curvature does not matter to the old loss, and
+    has its value from θ₁ at every t above 0. Where there is no new curvature, the identity stands in.
+
+    Args:
+        data: passes over the old and over the new task's data, either of which may be None. They serve to
+            estimate the buffers that differ. Without this argument, the buffers keep their values from θ₁.
     """
 
     def __init__(
         self,
-        weights: Weights,
-        start: Mapping[str, Tensor],
-        end: Mapping[str, Tensor],
-        old: Curvature,
-        new: Curvature | None,
-        damping: float = DAMPING,
-        moving: Collection[str] | None = None,
+        endpoints: Endpoints,
+        old: BlockDiagonal,
+        new: BlockDiagonal | None,
+        damping: float = DEFAULT_DAMPING,
+        data: tuple[Passes | None, Passes | None] | None = None,
     ) -> None:
-        self._start, self._end, self._device = start, end, weights.device
-        self.coefficients = torch.zeros(0)
-        names = {
-            id(parameter): name
-            for name, parameter in weights.parameters().items()
-            if name in (moving or start)
-        }
-        self._layers: list[tuple[list[str], Layer, Basis, Basis]] = []
-        self._ratios: dict[str, Tensor] = {}
-        # For a weight of 16 bits, the top of its old inputs.
-        self._inputs: dict[str, tuple[Tensor, Tensor]] = {}
-        old, later = old.seen_from(weights), new.seen_from(weights) if new else Curvature(weights)
-        later_layers, later_diagonals = dict(later.layers()), dict(later.diagonals())
-        with torch.no_grad(), full_precision(self._device):
-            for name, whole in with_progress(list(old.layers()), "Path"):
-                first = whole.only(lambda parameter: id(parameter) in names)
-                if first.layer.parameters:
-                    bases = _bases(first, later_layers.get(name), damping)
-                    self._layers.append(([names[id(p)] for p in first.layer.parameters], first.layer, *bases))
-                    weight = first.layer.module.weight
-                    if first.layer.weight and end[names[id(weight)]].element_size() < 4:
-                        self._inputs[names[id(weight)]] = _top_of_inputs(first, damping)
-        for name, (parameters, shape, values) in old.diagonals():
-            if all(id(p) in names for p in parameters):
-                second = later_diagonals[name].values / later.tasks if name in later_diagonals else None
-                ratios = _ratios(values, second, damping, shape, end[names[id(parameters[0])]])
-                self._ratios.update(
-                    zip(
-                        [names[id(p)] for p in parameters],
-                        unflatten(ratios.flatten(), parameters),
-                        strict=True,
-                    )
-                )
+        self._endpoints = endpoints
+        self._blocks: list[Block] = []
+        self._rounding: dict[str, CompensatedRounding] = {}
+        with torch.no_grad(), full_precision(endpoints.weights.device):
+            old = self._for_model(old)
+            new = None if new is None else self._for_model(new)
+            self._add_blocks(old.restricted(endpoints.parameters), new or BlockDiagonal(), damping)
+        self._buffers = None if data is None else BufferEstimator(endpoints, data, (old, new))
+
+    def at(self, position: float) -> dict[str, Tensor]:
+        """Every parameter and buffer at this position. Those that it does not move are not copied."""
+        endpoints = self._endpoints
+        if position in (0, 1):
+            return endpoints.end if position else endpoints.start
+        tensors = endpoints.end | self._parameters_at(position)
+        return tensors if self._buffers is None else tensors | self._buffers.at(position, tensors)
+
+    def load(self, position: float) -> float:
+        """Move the live model there. Returns ‖θ(t) − θ₀‖ / ‖θ₁ − θ₀‖."""
+        endpoints = self._endpoints
+        tensors = self.at(position)
+        endpoints.load({name: tensors[name] for name in endpoints.changed})
+
+        def squared_distance(point: dict[str, Tensor]) -> float:
+            return sum(
+                tensor_distance(point[name], endpoints.start[name]).item() ** 2
+                for name in endpoints.parameters
+            )
+
+        return (squared_distance(tensors) / squared_distance(endpoints.end)) ** 0.5
 
     @torch.no_grad()
-    def weights_at(self, at: float) -> dict[str, Tensor]:
-        """In the ends' types. Only one layer at a time is held in a wider one."""
-        if at in (0, 1):
-            return dict(self._end if at else self._start)
-        result = dict(self._end)
-        # An infinite ratio gives 1.
-        gain: Gain = lambda ratio: at / (at + (1 - at) / ratio)  # noqa: E731
-        with full_precision(self._device):
-            for name, layer, change in self._changes_of_layers(gain):
-                wanted, dtype = self._start[name] + change, self._end[name].dtype
-                if name in self._inputs:
-                    alone = replace(layer, bias=False)
-                    [wanted] = alone.split(rounded(alone.join([wanted]), dtype, *self._inputs[name]))
-                result[name] = torch.empty_like(self._end[name]).copy_(wanted)
-        for name, ratios in self._ratios.items():
-            result[name] = torch.empty_like(end := self._end[name])
-            for rows in row_chunks(end.shape):
-                result[name][rows] = at_least_float32(self._start[name][rows]).lerp(
-                    at_least_float32(end[rows]), gain(ratios[rows].to(at_least_float32(end[rows])))
-                )
-        return result
+    def derivative(self, position: float) -> dict[str, Tensor]:
+        """∂θ/∂t for each parameter that differs."""
+        endpoints = self._endpoints
+        slopes = {name: torch.zeros_like(endpoints.end[name]) for name in endpoints.parameters}
+        for block in self._blocks:
+            slopes |= block.apply(
+                MergedShare(position).derivative, block.difference(endpoints.end, endpoints.start)
+            )
+        return slopes
 
-    def point(self, at: float) -> Tensor:
-        return flatten(self.weights_at(at).values())
+    def _for_model(self, blocks: BlockDiagonal) -> BlockDiagonal:
+        """The blocks for the live model. A LoRA's two matrices are interpolated as two layers."""
+        weights = self._endpoints.weights
+        live = blocks.for_model(weights)
+        of_adapters = live.adapter_blocks(lora_adapters(weights), weights).values()
+        matrices = {block.names[0]: block for adapter in of_adapters for block in adapter.matrix_blocks()}
+        return replace(live, layers=live.layers | matrices)
+
+    def _add_blocks(self, old: BlockDiagonal, new: BlockDiagonal, damping: float) -> None:
+        end = self._endpoints.end
+        for name, layer in with_progress(list(old.layers.items()), "Path"):
+            self._blocks.append(layer.relative_to(new.layers.get(name), damping))
+            weight = layer.layout.weight
+            if weight is not None and end[weight].element_size() < 4:
+                self._rounding[weight] = CompensatedRounding(layer, damping)
+        for name, diagonal in old.diagonals.items():
+            # The ratios need not be more precise than the weights, but do need bfloat16's range.
+            dtype = end[name].dtype if end[name].element_size() >= 4 else torch.bfloat16
+            self._blocks.append(diagonal.relative_to(new.diagonals.get(name), damping, dtype))
 
     @torch.no_grad()
-    def tangent(self, at: float) -> Tensor:
-        def slope(ratio: Tensor) -> Tensor:
-            return (ratio / (1 - at + at * ratio).square()).nan_to_num(0)
-
-        slopes = {name: change for name, _, change in self._changes_of_layers(slope)}
-        slopes |= {
-            name: slope(ratios) * (self._end[name] - self._start[name])
-            for name, ratios in self._ratios.items()
-        }
-        return flatten(slopes.get(name, torch.zeros_like(end)) for name, end in self._end.items())
-
-    def _changes_of_layers(self, gain: Gain) -> Iterator[tuple[str, Layer, Tensor]]:
-        """The way from start to end, each direction multiplied by the ``gain`` of its ratio."""
-        for names, layer, left, right in self._layers:
-            ways = layer.join([at_least_float32(self._end[name]) - self._start[name] for name in names])
-            for name, change in zip(names, layer.split(KroneckerMap(left, right, gain)(ways)), strict=True):
-                yield name, layer, change
-
-
-def _top_of_inputs(curvature: LayerCurvature, damping: float) -> tuple[Tensor, Tensor]:
-    of_weight = curvature.only(lambda parameter: parameter is curvature.layer.module.weight)
-    top = lowrank.as_compact(lowrank.normalised(of_weight.inputs), _ROUNDED_RANK)
-    groups, _, side = of_weight.layer.shape
-    roots = top["roots"][:, :, -_ROUNDED_RANK:]
-    return zero_padded(roots, (groups, side, roots.shape[2])), top["rest"] + damping
-
-
-def _bases(first: LayerCurvature, second: LayerCurvature | None, damping: float) -> tuple[Basis, Basis]:
-    """Each end counts as the mean of its tasks."""
-    olds = first.outputs, lowrank.divided(first.inputs, first.tasks)
-    news: tuple[Factor | None, ...] = (None, None)
-    if second is not None:
-        inputs = factors.in_unit(second.inputs, second.layer.bias, second.layer.unit, first.layer.unit)
-        inputs = factors.with_bias(lowrank.divided(inputs, second.tasks), second.layer.bias, first.layer.bias)
-        sides = zip(olds, (second.outputs, inputs), strict=True)
-        news = tuple(lowrank.part(new, slice(lowrank.side_of(old))) for old, new in sides)
-    return joint_basis(olds[0], news[0], damping), joint_basis(olds[1], news[1], damping)
-
-
-def _ratios(first: Tensor, second: Tensor | None, damping: float, shape: torch.Size, like: Tensor) -> Tensor:
-    """They are infinite for what has been added since, and are no more precise than the weights."""
-    dtype = like.dtype if like.element_size() >= 4 else torch.bfloat16
-    ratios = torch.full(shape, torch.inf, dtype=dtype, device=like.device)
-    known = ratios[common_slice(shape, first.shape)]
-    second = None if second is None else second[common_slice(first.shape, second.shape)]
-    mean = first.mean().clamp(min=1e-30)  # A sum over several tasks has their number as its mean.
-    for rows in row_chunks(first.shape):
-        known[rows] = (1 if second is None else second[rows].to(first) + damping) / (
-            first[rows] / mean + damping
-        )
-    return ratios
+    def _parameters_at(self, position: float) -> dict[str, Tensor]:
+        """The result has the parameters' own types. Only one layer at a time is held in a wider one."""
+        start = self._endpoints.start
+        end = self._endpoints.end
+        merged = {name: torch.empty_like(end[name]) for block in self._blocks for name in block.names}
+        with full_precision(self._endpoints.weights.device):
+            for block in self._blocks:
+                for chunk in block.chunks(end):
+                    for name, change in chunk.apply(
+                        MergedShare(position), chunk.difference(end, start)
+                    ).items():
+                        exact = start[name][chunk.rows] + change
+                        rounding = self._rounding.get(name)
+                        merged[name][chunk.rows] = rounding(exact, end[name].dtype) if rounding else exact
+        return merged

@@ -7,8 +7,7 @@ from avalanche.training import Replay
 from torch import nn
 
 from avalanche_subspace import ConsolidationPlugin, Curvature, ForgettingPlugin, explain_forgetting
-from avalanche_subspace.analysis.attribution import directions
-from avalanche_subspace.analysis.attribution import integration as line
+from avalanche_subspace.analysis.attribution import directions, integration
 from avalanche_subspace.models import MultiHeadMLP
 from tests.experiments.helpers import result, run
 from tests.helpers import SIZE, logged, network, random_state, seed_everything, split_blobs, strategy_for
@@ -60,11 +59,11 @@ def test_compact_factors_and_grouped_directions_keep_the_sum(monkeypatch):
         nn.Sequential(nn.Linear(6, 1100), nn.LayerNorm(1100), nn.Tanh(), nn.Linear(1100, 3))
     )
     whole = explain_forgetting(start, end, old, rank=8)
-    monkeypatch.setattr(directions, "_APART", 20)
+    monkeypatch.setattr(directions, "_UNBINNED", 20)
     grouped = explain_forgetting(start, end, old, rank=8)
     for account in (whole, grouped):
-        assert account._split.directions.sums[-2] == pytest.approx(account.in_sharpest(10**9), rel=1e-3)
-        assert account._split.directions.counts[-2] == sum(p.numel() for p in start.parameters())
+        assert account._rise.directions.sums[-2] == pytest.approx(account.in_sharpest(10**9), rel=1e-3)
+        assert account._rise.directions.counts[-2] == sum(p.numel() for p in start.parameters())
     assert grouped.in_sharpest(20) == pytest.approx(whole.in_sharpest(20))
 
 
@@ -73,7 +72,7 @@ def test_what_is_left_is_said(monkeypatch):
         def forward(self, x):
             return x.round()
 
-    monkeypatch.setattr(line, "_MOST_INTERVALS", 8)
+    monkeypatch.setattr(integration, "_MAX_INTERVALS", 8)
     start, end, old, _ = fine_tuned(mlp())
     for model in (start, end):
         model.insert(1, Stairs())

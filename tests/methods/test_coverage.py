@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from avalanche_subspace import GPM, Protection
+from avalanche_subspace.methods import proximal
 from tests.plain import flat, mlp, train, two_tasks
 
 FIRST, SECOND = two_tasks()
@@ -83,6 +84,44 @@ def test_a_move_outside_the_steps_is_an_error_unless_it_was_meant(edit):
     train(model, optimizer, SECOND)
 
 
+@pytest.mark.parametrize("index", [(137,), (slice(None), 61)], ids=["row", "column"])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_edit_of_one_row_or_column_of_a_large_layer_is_found(index, through_data):
+    model = nn.Sequential(nn.Linear(6, 90), nn.Linear(90, 200), nn.Linear(200, 3))
+    optimizer = attached(remembering(model))
+    train(model, optimizer, SECOND)
+    with torch.no_grad():
+        (model[1].weight.data if through_data else model[1].weight)[index] = 0
+    with pytest.raises(ValueError, match=r"1.weight moved outside"):
+        train(model, optimizer, SECOND)
+
+
+def test_a_perturbation_that_is_undone_is_no_move():
+    optimizer = attached(remembering(model := mlp()))
+    train(model, optimizer, SECOND)
+    with torch.no_grad():
+        noise = 0.05 * torch.randn(8, 6)
+        model[0].weight.add_(noise).sub_(noise)
+    before = flat(model)
+    train(model, optimizer, SECOND)
+    assert not torch.equal(flat(model), before)
+
+
+def test_a_setting_cannot_be_changed_in_silence():
+    with pytest.raises(AttributeError, match="strength is fixed"):
+        Protection(mlp()).strength = 3
+
+
+def test_a_state_of_the_other_kind_of_curvature_is_refused_and_changes_nothing():
+    model = mlp()
+    kronecker, hessian = remembering(model), remembering(model, curvature="hessian", k=2)
+    for guard, other in ((kronecker, hessian), (hessian, kronecker)):
+        share = guard.free_share
+        with pytest.raises(ValueError, match="Load it with curvature="):
+            guard.load_state_dict(other.state_dict())
+        assert guard.free_share == share
+
+
 def test_an_optimiser_with_a_second_set_of_weights_is_refused():
     class ScheduleFree(torch.optim.SGD):
         def eval(self):
@@ -108,9 +147,12 @@ def test_master_copies_do_not_bring_back_what_was_filtered_out():
     torch.testing.assert_close(*outcomes)
 
 
-def test_ctrl_c_leaves_all_or_nothing():
+def test_ctrl_c_leaves_all_or_nothing(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
+
+    def interrupt_second_layer(weights, change, subtract=proximal.subtract):
+        (interrupt if weights.shape == (3, 8) else subtract)(weights, change)
 
     guard = remembering(model := mlp())
     optimizer, weights, kept = (
@@ -121,7 +163,7 @@ def test_ctrl_c_leaves_all_or_nothing():
     with model[2].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         guard.remember(SECOND)
     assert torch.equal(guard.state_dict()["kept"]["layers"]["0"]["inputs"], kept)
-    guard.current_filters()["2"].apply = interrupt
+    monkeypatch.setattr(proximal, "subtract", interrupt_second_layer)
     with pytest.raises(KeyboardInterrupt):
         train(model, optimizer, SECOND)
     assert torch.equal(flat(model), weights)

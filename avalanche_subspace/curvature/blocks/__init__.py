@@ -1,0 +1,1 @@
+"""The blocks of a block-diagonal curvature matrix, with one file for each kind."""

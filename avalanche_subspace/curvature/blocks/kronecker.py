@@ -1,0 +1,190 @@
+"""The K-FAC block G ⊗ A of a linear or convolutional layer (Martens and Grosse, 2015)."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace.core.tensors import zero_padded
+from avalanche_subspace.curvature.blocks.base import Block, Components, Tensors, at_zero, tensor_distance
+from avalanche_subspace.curvature.blocks.layout import MatrixLayout
+from avalanche_subspace.curvature.eigenbasis import (
+    KroneckerEigenbasis,
+    eigenbasis,
+    eigenbasis_with_bias_scaled,
+    generalised_eigenbasis,
+)
+from avalanche_subspace.curvature.factors import Factor
+from avalanche_subspace.curvature.functions import SpectralFunction
+
+
+@dataclass(frozen=True)
+class DiagonalisedBlock(Block):
+    """A Kronecker product of which only the eigendecomposition is kept."""
+
+    kind = "kronecker"
+
+    layout: MatrixLayout
+    basis: KroneckerEigenbasis
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names
+
+    def apply(self, f: SpectralFunction, delta: Tensors) -> dict[str, Tensor]:
+        matrix = self.layout.join(delta)
+        multipliers = f(self.basis.values)
+        measured = self.measured_part(matrix)
+        if measured.shape == matrix.shape:
+            return self.layout.split(self.basis.scale(matrix, multipliers), delta)
+        result = matrix.to(multipliers) * at_zero(f, multipliers)
+        self.measured_part(result).copy_(self.basis.scale(measured, multipliers))
+        return self.layout.split(result, delta)
+
+    def mean(self, f: SpectralFunction, parameters: Tensors) -> float:
+        unmeasured = at_zero(f, self.basis.values)
+        excess = ((f(self.basis.values) - unmeasured) * self.basis.multiplicities()).sum()
+        return (unmeasured + excess / sum(parameters[name].numel() for name in self.names)).item()
+
+    def measured_part(self, matrix: Tensor) -> Tensor:
+        """A view without the rows and columns that the layer has gained since it was measured."""
+        return matrix[:, : self.basis.outputs.side, : self.basis.inputs.side]
+
+
+@dataclass(frozen=True)
+class KroneckerBlock(Block):
+    """The curvature (``outputs`` / ``count``) ⊗ ``inputs`` of one layer's matrix.
+
+    A sum of Kronecker products is not one itself. So each task adds a weight w to the count, and w times a
+    factor with a mean eigenvalue of 1 to each side. The result has the trace of the tasks' sum, and equals
+    that sum if they agree on either side.
+
+    Attributes:
+        outputs: the weighted sum of the tasks' G, the second moment of the gradients by the layer's outputs.
+        inputs: the weighted sum of their A, the second moment of the layer's inputs.
+        count: the sum of their weights.
+        mean_input: the mean of the layer's inputs, as groups × inputs, if it is known.
+    """
+
+    kind = "kronecker"
+
+    layout: MatrixLayout
+    outputs: Factor
+    inputs: Factor
+    count: float = 1
+    mean_input: Tensor | None = None
+    true_mean_eigenvalue: float = 0.0
+    size: int = 0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.layout.names
+
+    @property
+    def mean_outputs(self) -> Factor:
+        """The tasks' mean G."""
+        return self.outputs / self.count
+
+    @cached_property
+    def diagonalised(self) -> DiagonalisedBlock:
+        basis = KroneckerEigenbasis(eigenbasis(self.mean_outputs), eigenbasis(self.inputs))
+        return DiagonalisedBlock(self.layout, basis)
+
+    def apply(self, f: SpectralFunction, delta: Tensors) -> dict[str, Tensor]:
+        return self.diagonalised.apply(f, delta)
+
+    def mean(self, f: SpectralFunction, parameters: Tensors) -> float:
+        return self.diagonalised.mean(f, parameters)
+
+    def distance(self, first: Tensors, second: Tensors) -> Tensor:
+        lengths = {name: tensor_distance(first[name], second[name]) for name in self.names}
+        if self.layout.bias is not None:
+            lengths[self.layout.bias] /= self.layout.bias_input
+        return torch.stack(list(lengths.values())).norm()
+
+    def product(self, delta: Tensors) -> dict[str, Tensor]:
+        """C·delta in the parameters' own coordinates. It is differentiable, and needs no decomposition."""
+        matrix = self.layout.join(delta)
+        measured = matrix[:, : self.outputs.side, : self.inputs.side]
+        product = (self.inputs @ (self.outputs @ measured).mT).mT / self.count
+        if product.shape != matrix.shape:
+            product = zero_padded(product, matrix.shape)
+        return self.layout.for_gradients().split(product, delta)
+
+    def in_parameter_coordinates(self) -> DiagonalisedBlock:
+        """The same matrix as ``product`` applies, in which the bias counts in its own units."""
+        if not self.layout.has_bias:
+            return self.diagonalised
+        inputs = eigenbasis_with_bias_scaled(self.inputs, 1 / self.layout.bias_input)
+        basis = KroneckerEigenbasis(eigenbasis(self.mean_outputs), inputs)
+        return DiagonalisedBlock(replace(self.layout, bias_input=1.0), basis)
+
+    def components(self, gradient: Tensors, delta: Tensors) -> Components:
+        """⟨gradient, delta⟩, split along the eigenvectors."""
+        block = self.diagonalised
+        terms = block.basis.inner_product_terms(
+            block.measured_part(self.layout.for_gradients().join(gradient)),
+            block.measured_part(self.layout.join(delta)),
+        )
+        return Components(
+            block.basis.values.flatten(), block.basis.multiplicities().flatten(), terms.flatten()
+        )
+
+    def relative_to(self, reference: "KroneckerBlock | None", damping: float) -> DiagonalisedBlock:
+        """R⁻¹·C for the ``reference`` R, or for the identity. Each counts as the mean of its tasks.
+
+        The ``damping`` is added to every factor's eigenvalues first.
+        """
+        reference_outputs = reference_inputs = None
+        if reference is not None:
+            reference_outputs = reference.mean_outputs.restricted(slice(self.outputs.side))
+            reference_inputs = reference.inputs_for(self.layout).restricted(slice(self.inputs.side))
+            reference_inputs /= reference.count
+        basis = KroneckerEigenbasis(
+            generalised_eigenbasis(self.mean_outputs, reference_outputs, damping),
+            generalised_eigenbasis(self.inputs / self.count, reference_inputs, damping),
+        )
+        return DiagonalisedBlock(self.layout, basis)
+
+    def restricted(self, names: Container[str | None]) -> "KroneckerBlock":
+        """The block of the parameters among ``names`` alone, as if the others were fixed."""
+        layout, columns = self.layout.restricted(names)
+        return replace(self, layout=layout, inputs=self.inputs.restricted(columns))
+
+    def inputs_for(self, layout: MatrixLayout) -> Factor:
+        """The input factor with another layout's bias column. A bias may be frozen in some tasks only."""
+        own = self.layout
+        if not layout.has_bias:
+            return self.inputs.restricted(slice(1, None)) if own.has_bias else self.inputs
+        if not own.has_bias:
+            return self.inputs.with_bias_added()
+        if layout.bias_input != own.bias_input:
+            return self.inputs.with_bias_scaled(layout.bias_input / own.bias_input)
+        return self.inputs
+
+    def __mul__(self, weight: float) -> "KroneckerBlock":
+        return replace(
+            self,
+            outputs=self.outputs / (1 / weight),
+            inputs=self.inputs / (1 / weight),
+            count=self.count * weight,
+        )
+
+    def __add__(self, later: "KroneckerBlock") -> "KroneckerBlock":
+        """The sum with a ``later`` task's block, whose size it takes if the layer has grown."""
+        layout = replace(self.layout, bias=self.layout.bias or later.layout.bias)
+        count = self.count + later.count
+        mean_input = None
+        if self.mean_input is not None and later.mean_input is not None:
+            earlier_mean = zero_padded(self.mean_input, later.mean_input.shape).to(later.mean_input)
+            mean_input = earlier_mean.lerp(later.mean_input, later.count / count)
+        return KroneckerBlock(
+            layout,
+            outputs=self.outputs + later.outputs,
+            inputs=self.inputs_for(layout) + later.inputs_for(layout),
+            count=count,
+            mean_input=mean_input,
+            true_mean_eigenvalue=self.true_mean_eigenvalue + later.true_mean_eigenvalue,
+        )

@@ -1,0 +1,150 @@
+"""The proximal step of the online Laplace penalty (Ritter et al., 2018).
+
+After each step of the optimiser, θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀), where θ₀ are the weights at the start of the
+task and C is the earlier tasks' curvature. That minimises ‖θ′ − θ‖² + μ·‖θ′ − θ₀‖²_C over θ′. Unlike a
+gradient step on the penalty, it is stable for any μ.
+
+The constants here were chosen on half of a suite of streams, and on validation data of three others.
+"""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.tensors import resized_like
+from avalanche_subspace.curvature.blocks.base import Block, Tensors
+from avalanche_subspace.curvature.curvature import Curvature
+from avalanche_subspace.curvature.functions import Shrinkage, SpectralFunction
+from avalanche_subspace.methods.step_rule import StepRule
+
+# The factor in front of μ where a merge follows each task, and so does part of the work.
+SCALE_WITH_MERGE = 60.0
+# The same where the proximal step acts alone.
+SCALE_ALONE = 180.0
+# μ falls over about this many steps, because a long task has seen more data and may move further.
+DECAY_STEPS = 30
+# It never falls below this share, so that a very long task is still regularised.
+MIN_DECAY = 0.1
+# A model that is sure of every old prediction would otherwise not be regularised at all.
+MIN_FISHER_TRACE = 0.05
+# The proximal step has no fixed passing share. It reports that of a preconditioner of this usual strength.
+NOMINAL_STRENGTH = 5.0
+# A large odd multiplier, which mixes the low bits of a number into its high bits.
+_HASH_MULTIPLIER = 1_597_334_677
+
+
+def proximal_coefficient(
+    scale: float,
+    *,
+    step_norm: Tensor,
+    mean_eigenvalue: float,
+    size: int,
+    layers: int,
+    fisher_trace: float,
+    step: int,
+) -> Tensor:
+    """μ = scale · d · √(c / n) · L · s / √(1 + t / 30), for one layer in one step.
+
+    d·√(c / n) is about how far a random step of that length would move an output. So μ does not depend on the
+    optimiser, its learning rate or the units of the loss.
+
+    Args:
+        step_norm: d, the length of the optimiser's step in this layer.
+        mean_eigenvalue: c, the mean eigenvalue of the layer's curvature for one output, at its true scale.
+        size: n, the number of the layer's weights.
+        layers: L, the number of layers. The square of the sum of their changes is at most L times the sum of
+            the squares.
+        fisher_trace: s, the earlier tasks' mean of 1 − Σp². Logits matter less to a model that is sure.
+        step: t, the number of this step within the task.
+    """
+    decay = max((1 + step / DECAY_STEPS) ** -0.5, MIN_DECAY)
+    sensitivity = layers * max(fisher_trace, MIN_FISHER_TRACE) * (mean_eigenvalue / size) ** 0.5
+    return scale * decay * sensitivity * step_norm
+
+
+class ProximalStep(StepRule):
+    """Moves each layer back towards the start of the task, furthest where the curvature is largest.
+
+    Attributes:
+        scale: the factor in front of μ.
+    """
+
+    def __init__(self, curvature: Curvature, scale: float) -> None:
+        self._curvature = curvature
+        self.scale = scale
+        self._anchors: dict[str, Tensor] = {}
+        self._steps = 0
+
+    @property
+    def start(self) -> dict[str, Tensor]:
+        """θ₀ for each parameter, once the task has taken a step."""
+        return self._anchors if self._steps else {}
+
+    @property
+    def passing_share(self) -> SpectralFunction:
+        return Shrinkage(NOMINAL_STRENGTH)
+
+    def before_step(self, parameters: Tensors) -> None:
+        if not self._steps:
+            self._anchors = {name: self._anchors[name] for name in parameters if name in self._anchors}
+        for name, parameter in parameters.items():
+            if name not in self._anchors:
+                self._anchors[name] = parameter.detach().clone()
+            self._anchors[name] = resized_like(self._anchors[name], parameter)  # A head may have grown.
+            if not self._steps:  # The user may have loaded other weights since the last task ended.
+                self._anchors[name].copy_(parameter.detach())
+        self._steps += 1
+
+    def correct(self, blocks: Collection[Block], parameters: Tensors, before: Tensors) -> None:
+        old = self._curvature.sum
+        for block in blocks:
+            coefficient = proximal_coefficient(
+                self.scale,
+                step_norm=block.distance(parameters, before),
+                mean_eigenvalue=block.true_mean_eigenvalue / old.tasks,
+                size=block.size,
+                layers=max(len(old.normalised.layers), 1),
+                fisher_trace=old.fisher_trace / old.tasks,
+                step=self._steps,
+            )
+            for chunk in block.chunks(parameters):
+                removed = chunk.apply_complement(
+                    Shrinkage(coefficient), chunk.difference(parameters, self._anchors)
+                )
+                for name, change in removed.items():
+                    if parameters[name].requires_grad:
+                        subtract(parameters[name][chunk.rows], change)
+
+    def reset(self, parameters: Tensors) -> None:
+        # The memory is taken now, so that a lack of it does not interrupt the training.
+        self._anchors.clear()
+        self._anchors = {name: torch.empty_like(parameter) for name, parameter in parameters.items()}
+        self._steps = 0
+
+    def save(self) -> StateDict:
+        return {"anchors": dict(self.start), "steps": self._steps}
+
+    def restore(self, state: StateDict) -> None:
+        self._anchors = dict(state["anchors"])
+        self._steps = state["steps"]
+
+
+def subtract(weights: Tensor, change: Tensor) -> None:
+    """``weights -= change``, also where the change is smaller than the spacing of 16-bit numbers."""
+    if weights.element_size() >= 4:
+        weights.sub_(change)
+        return
+    exact = weights - change
+    weights.copy_(torch.where(change == 0, exact, stochastic_round(exact, weights.dtype)))
+
+
+def stochastic_round(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round float32 values to ``dtype`` without bias.
+
+    The noise is a hash of each value's own bits, so no random generator is drawn from.
+    """
+    noise = (values.view(torch.int32) * _HASH_MULTIPLIER >> 16) / 2**16  # Uniform from −1/2 to 1/2.
+    spacing = torch.finfo(dtype).eps * values.abs().log2().floor().exp2()
+    return (values + noise * spacing).to(dtype)
