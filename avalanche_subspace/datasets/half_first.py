@@ -1,4 +1,4 @@
-"""The protocol of PODNet and EOPC: half the classes first, and the rest in equal steps."""
+"""The class-incremental protocol of PODNet and EOPC: half the classes first, then the rest in equal steps."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,12 +14,13 @@ from avalanche_subspace.datasets.image_files import ImageFiles, list_images, sub
 
 Augmentation = Literal["podnet", "dytox", "plain"]
 
+# The channel means and standard deviations that each method's published code normalises with.
 _CIFAR_STATISTICS = {
     "podnet": ((0.5071, 0.4866, 0.4409), (0.2009, 0.1984, 0.2023)),
     "dytox": ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
 }
 _IMAGENET_STATISTICS = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-# Which classes form ImageNet-100 does not depend on the order that they are learned in.
+# The seed that picks the classes of ImageNet-100. It is fixed, so the subset does not follow the class order.
 _SUBSET_SEED = 1993
 
 
@@ -31,18 +32,23 @@ def HalfFirstCIFAR100(
     seed: int = 1993,
     dataset_root: str | Path | None = None,
 ) -> Any:
-    """The first ``classes`` of the order ``RandomState(seed).permutation(100)``, renumbered by it.
+    """CIFAR-100 with half the classes in the first experience, and the rest in ``steps`` equal ones.
 
+    It uses the first ``classes`` classes of ``RandomState(seed).permutation(100)``, renumbered in that order.
     Training images are cropped and flipped. ``"podnet"`` adds a change of brightness, ``"dytox"``
     timm's RandAugment, and ``"plain"`` nothing.
     """
-    _check(steps, classes, 100, augmentation)
+    _check_settings(steps, classes, 100, augmentation)
     statistics = _CIFAR_STATISTICS.get(augmentation, _CIFAR_STATISTICS["podnet"])
     order = np.random.RandomState(seed).permutation(100)[:classes]
     crop = transforms.RandomCrop(32, padding=4)
-    train_steps = [crop, transforms.RandomHorizontalFlip(), *_colour(augmentation, 32, statistics[0])]
+    train_transforms = [
+        crop,
+        transforms.RandomHorizontalFlip(),
+        *_extra_augmentation(augmentation, 32, statistics[0]),
+    ]
     train, test = get_cifar100_dataset(dataset_root)
-    return _stream(train, test, order, steps, train_steps, [], statistics)
+    return _half_first_benchmark(train, test, order, steps, train_transforms, [], statistics)
 
 
 def HalfFirstImageNet(
@@ -54,9 +60,10 @@ def HalfFirstImageNet(
     seed: int = 1993,
     image_size: int = 224,
 ) -> Any:
-    """``root/train/<synset>/…`` and ``root/val/<synset>/…``, read from disk as needed.
+    """ImageNet with half the classes in the first experience, and the rest in ``steps`` equal ones.
 
-    ``classes=100`` gives the ImageNet-100 of Wen et al. The other arguments are as for CIFAR-100.
+    Images are read as needed from ``root/train/<synset>/…`` and ``root/val/<synset>/…``. ``classes=100``
+    gives the ImageNet-100 of Wen et al. The other arguments are as for ``HalfFirstCIFAR100``.
     """
     check_counts(image_size=image_size)
     root = Path(root)
@@ -64,23 +71,27 @@ def HalfFirstImageNet(
         if not (root / part).is_dir() or not subfolders(root / part):
             raise ValueError(f"{root / part} must hold a folder of images for each synset")
     synsets = sorted(subfolders(root / "train"))
-    _check(steps, classes, len(synsets), augmentation)
-    names = sorted(
-        synsets[i] for i in np.random.RandomState(_SUBSET_SEED).permutation(len(synsets))[:classes]
-    )
-    if missing := sorted(set(names) - set(subfolders(root / "val"))):
+    _check_settings(steps, classes, len(synsets), augmentation)
+    subset = np.random.RandomState(_SUBSET_SEED).permutation(len(synsets))[:classes]
+    names = sorted(synsets[index] for index in subset)
+    missing = sorted(set(names) - set(subfolders(root / "val")))
+    if missing:
         raise ValueError(f"{root / 'val'} has no folder {missing[0]}")
-    train, test = (ImageFiles(list_images(root / part, names, others=True)) for part in ("train", "val"))
-    train_steps = [transforms.RandomResizedCrop(image_size), transforms.RandomHorizontalFlip()]
-    train_steps += _colour(augmentation, image_size, _IMAGENET_STATISTICS[0])
-    eval_steps = [transforms.Resize(image_size * 8 // 7), transforms.CenterCrop(image_size)]
+    train = ImageFiles(list_images(root / "train", names, ignore_other_classes=True))
+    test = ImageFiles(list_images(root / "val", names, ignore_other_classes=True))
+    train_transforms = [transforms.RandomResizedCrop(image_size), transforms.RandomHorizontalFlip()]
+    train_transforms += _extra_augmentation(augmentation, image_size, _IMAGENET_STATISTICS[0])
+    # 8 / 7 is the usual ratio of 256 to 224 pixels.
+    eval_transforms = [transforms.Resize(image_size * 8 // 7), transforms.CenterCrop(image_size)]
     order = np.random.RandomState(seed).permutation(classes)
-    benchmark = _stream(train, test, order, steps, train_steps, eval_steps, _IMAGENET_STATISTICS)
+    benchmark = _half_first_benchmark(
+        train, test, order, steps, train_transforms, eval_transforms, _IMAGENET_STATISTICS
+    )
     benchmark.class_names = [names[index] for index in order]
     return benchmark
 
 
-def _check(steps: int, classes: int, available: int, augmentation: str) -> None:
+def _check_settings(steps: int, classes: int, available: int, augmentation: str) -> None:
     check_counts(steps=steps, classes=classes)
     check_choice("augmentation", augmentation, ("podnet", "dytox", "plain"))
     if classes > available:
@@ -89,7 +100,8 @@ def _check(steps: int, classes: int, available: int, augmentation: str) -> None:
         raise ValueError(f"Half of {classes} classes cannot be shared evenly among {steps} steps")
 
 
-def _colour(augmentation: str, size: int, mean: tuple[float, ...]) -> list[Callable[..., Any]]:
+def _extra_augmentation(augmentation: str, size: int, mean: tuple[float, ...]) -> list[Callable[..., Any]]:
+    """The transforms that a method's published code applies after cropping and flipping."""
     if augmentation == "dytox":
         from timm.data import rand_augment_transform
 
@@ -98,13 +110,13 @@ def _colour(augmentation: str, size: int, mean: tuple[float, ...]) -> list[Calla
     return [transforms.ColorJitter(brightness=63 / 255)] if augmentation == "podnet" else []
 
 
-def _stream(
+def _half_first_benchmark(
     train: Any,
     test: Any,
     order: np.ndarray,
     steps: int,
-    train_steps: list[Any],
-    eval_steps: list[Any],
+    train_transforms: list[Any],
+    eval_transforms: list[Any],
     statistics: tuple[Any, Any],
 ) -> Any:
     to_tensor = [transforms.ToTensor(), transforms.Normalize(*statistics)]
@@ -116,6 +128,6 @@ def _stream(
         fixed_class_order=order.tolist(),
         per_exp_classes={0: len(order) // 2},
         class_ids_from_zero_from_first_exp=True,
-        train_transform=transforms.Compose(train_steps + to_tensor),
-        eval_transform=transforms.Compose(eval_steps + to_tensor),
+        train_transform=transforms.Compose(train_transforms + to_tensor),
+        eval_transform=transforms.Compose(eval_transforms + to_tensor),
     )

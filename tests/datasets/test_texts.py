@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from avalanche_subspace.datasets.texts import _read, _refuse_twins
+from avalanche_subspace.datasets.texts import _check_distinct_labels, _read_csv
 
 CLEAN = 'text,category\ncoffee,café\n"lost, help",card\ntea,café\n'
 
@@ -22,7 +22,7 @@ CLEAN = 'text,category\ncoffee,café\n"lost, help",card\ntea,café\n'
 )
 def test_a_file_as_spreadsheets_save_it_gives_the_clean_samples(tmp_path, content):
     (tmp_path / "t.csv").write_bytes(content)
-    assert _read(tmp_path / "t.csv", "text", "category") == (
+    assert _read_csv(tmp_path / "t.csv", "text", "category") == (
         ["coffee", "lost, help", "tea"],
         ["café", "card", "café"],
     )
@@ -42,9 +42,9 @@ def test_a_file_as_spreadsheets_save_it_gives_the_clean_samples(tmp_path, conten
 def test_what_is_ambiguous_is_named(tmp_path, content, words):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(ValueError, match=words):
-        _read(tmp_path / "t.csv", "text", "category")
+        _read_csv(tmp_path / "t.csv", "text", "category")
 
 
 def test_labels_that_differ_in_case_only_are_refused():
     with pytest.raises(ValueError, match="differ only in case"):
-        _refuse_twins(["Card", "card"])
+        _check_distinct_labels(["Card", "card"])
