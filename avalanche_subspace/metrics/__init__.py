@@ -1,4 +1,4 @@
-"""What Avalanche's metrics lack: maximum forgetting, and average incremental accuracy."""
+"""Two metrics that Avalanche lacks: maximum forgetting, and average incremental accuracy."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The summaries as Avalanche metrics, plotted against the experience."""
+"""Summaries of the accuracy matrix as Avalanche metrics, logged against the index of the experience."""
 
 from statistics import fmean
 from typing import Any
@@ -12,7 +12,7 @@ from avalanche_subspace.metrics.formulas import Matrix, max_forgetting, seen_acc
 
 
 class _MatrixMetric(PlainState, PluginMetric[float | None]):
-    """Keeps an accuracy matrix for each stream. The last evaluation in an experience is its row."""
+    """Keeps an accuracy matrix for each stream. Row i is the last evaluation during or after experience i."""
 
     NAME: str
 
@@ -22,7 +22,7 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
 
     def reset(self) -> None:
         self._trained: list[int] = []
-        # stream → row → experience → [correct, total]
+        # stream name → row of the matrix → evaluated experience → [correct, total]
         self._counts: dict[str, dict[int, dict[int, list[int]]]] = {}
         self._stream = ""
 
@@ -45,13 +45,20 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
         return [] if value is None else [MetricValue(self, name, value, len(self._trained) - 1)]
 
     def result(self) -> float | None:
-        """None until every experience so far has been evaluated, after itself and each later one."""
-        rows = [self._counts.get(self._stream, {}).get(i, {}) for i in range(len(self._trained))]
-        if not rows or any(seen not in row for i, row in enumerate(rows) for seen in self._trained[: i + 1]):
+        """The metric, or None unless each experience was evaluated after itself and after each later one."""
+        if not self._trained:
             return None
-        cells = [[row.get(experience, [0, 1]) for experience in self._trained] for row in rows]
-        matrix = [[correct / total for correct, total in row] for row in cells]
-        return self._summarise(matrix, [total for _, total in cells[-1]])
+        rows = self._counts.get(self._stream, {})
+        matrix = []
+        for index in range(len(self._trained)):
+            row = rows.get(index, {})
+            if any(experience not in row for experience in self._trained[: index + 1]):
+                return None
+            # An experience that had not been trained on yet may be missing. It counts as 0 correct of 1.
+            counts = [row.get(experience, [0, 1]) for experience in self._trained]
+            matrix.append([correct / total for correct, total in counts])
+        sizes = [total for _, total in counts]  # The last row has every experience.
+        return self._summarise(matrix, sizes)
 
     def _summarise(self, matrix: Matrix, sizes: list[int]) -> float | None:
         raise NotImplementedError
@@ -63,13 +70,15 @@ class _MatrixMetric(PlainState, PluginMetric[float | None]):
         return {"trained": self._trained, "counts": self._counts, "stream": self._stream}
 
     def _load(self, data: StateDict) -> None:
-        self._trained, self._counts, self._stream = data["trained"], data["counts"], data["stream"]
+        self._trained = data["trained"]
+        self._counts = data["counts"]
+        self._stream = data["stream"]
 
 
 class MaxForgetting(_MatrixMetric):
     """The mean, over all experiences but the latest, of the best earlier accuracy minus the current one.
 
-    Avalanche's own forgetting starts from the accuracy just after learning, not from the best.
+    Avalanche's own forgetting metric compares with the accuracy just after training, and not with the best.
     """
 
     NAME = "MaxForgetting"

@@ -1,4 +1,4 @@
-"""The subspace study's networks, and those of PODNet, AANet and DyTox."""
+"""Small MLPs and CNNs, pretrained backbones, and the networks of PODNet, AANet and DyTox."""
 
 from avalanche_subspace.core.migration import place_moved_classes
 from avalanche_subspace.models.convnet import ConvNet

@@ -9,19 +9,22 @@ from torch import Tensor, nn
 
 from avalanche_subspace.models.study import OneHead, TaskHeads
 
+# Pixels must lie in [0, 1]. The margin allows for rounding in a benchmark's own resizing.
+_MAX_PIXEL_VALUE = 1.001
+
 
 def PretrainedVision(
     name: str, *, task_heads: bool = False, frozen: bool = False, image_size: int | None = None
 ) -> nn.Module:
-    """A timm model that does its own preprocessing. It takes images with values in [0, 1].
+    """A pretrained timm model that resizes and normalises its inputs itself. It takes images in [0, 1].
 
     Args:
         name: its name in timm, such as ``"resnet18.a1_in1k"``.
         task_heads: whether each task gets a head of its own, in place of one head that grows.
         frozen: whether only the heads are trained.
-        image_size: what images are resized to. By default, the size that the model was trained on.
+        image_size: the size that images are resized to. By default, the one that the model was trained on.
     """
-    network = _library("timm").create_model(name, pretrained=True, num_classes=0)
+    network = _import_extra("timm").create_model(name, pretrained=True, num_classes=0)
     return _with_head(_Images(network, frozen, image_size), task_heads)
 
 
@@ -30,13 +33,14 @@ def PretrainedText(name: str, *, task_heads: bool = False, frozen: bool = False)
 
     ``name`` is its name on Hugging Face, or a folder. The other arguments are as for ``PretrainedVision``.
     """
-    network = _library("transformers").AutoModel.from_pretrained(name, use_kernels=False, dtype=torch.float32)
+    transformers = _import_extra("transformers")
+    network = transformers.AutoModel.from_pretrained(name, use_kernels=False, dtype=torch.float32)
     if network.config.pad_token_id is None:
         raise ValueError(f"{name} has no padding token. Choose an encoder, such as a BERT.")
     return _with_head(_Texts(network.train(), frozen), task_heads)
 
 
-def _library(name: str) -> Any:
+def _import_extra(name: str) -> Any:
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
@@ -46,6 +50,8 @@ def _library(name: str) -> Any:
 
 
 class _Backbone(nn.Module):
+    """A pretrained network that maps inputs to ``size`` features."""
+
     size: int
 
     def __init__(self, network: Any, frozen: bool) -> None:
@@ -55,7 +61,7 @@ class _Backbone(nn.Module):
         self.train()
 
     def train(self, mode: bool = True) -> Self:
-        # A frozen backbone keeps its statistics too.
+        # A frozen backbone stays in evaluation mode, so that its BatchNorm statistics do not change either.
         return super().train(mode and not self._frozen)
 
 
@@ -65,14 +71,16 @@ class _Images(_Backbone):
 
     def __init__(self, network: Any, frozen: bool, image_size: int | None) -> None:
         super().__init__(network, frozen)
-        trained = network.pretrained_cfg
+        config = network.pretrained_cfg
         self.size = getattr(network, "head_hidden_size", network.num_features)
-        self._image_size, self._mode = image_size or trained["input_size"][-1], trained["interpolation"]
-        self.register_buffer("mean", torch.tensor(trained["mean"])[:, None, None])
-        self.register_buffer("deviation", torch.tensor(trained["std"])[:, None, None])
+        self._image_size = image_size or config["input_size"][-1]
+        self._mode = config["interpolation"]
+        self.register_buffer("mean", torch.tensor(config["mean"])[:, None, None])
+        self.register_buffer("deviation", torch.tensor(config["std"])[:, None, None])
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and (x.min() < 0 or x.max() > 1.001):
+        # On an accelerator this check would force a synchronisation in every step.
+        if x.is_cpu and (x.min() < 0 or x.max() > _MAX_PIXEL_VALUE):
             raise ValueError(
                 "PretrainedVision normalises images itself, so the benchmark must leave them in [0, 1]"
             )
@@ -87,8 +95,10 @@ class _Texts(_Backbone):
 
     def forward(self, tokens: Tensor) -> Tensor:
         mask = tokens != self.network.config.pad_token_id
+        # Positions that are padding in the whole batch are dropped, which saves their computation.
         used = mask.any(dim=0)
-        tokens, mask = tokens[:, used], mask[:, used]
+        tokens = tokens[:, used]
+        mask = mask[:, used]
         states = self.network(input_ids=tokens, attention_mask=mask).last_hidden_state
         return (states * mask[:, :, None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 

@@ -19,12 +19,14 @@ def _convolutions(channels: int, width: int) -> nn.Sequential:
     check_counts(channels=channels, width=width)
     layers: list[nn.Module] = []
     for size in (channels, width):
-        # ReLU and max pooling commute, and this order has a quarter of the ReLUs.
+        # ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the values.
         layers += [nn.Conv2d(size, width, 3, padding=1), nn.MaxPool2d(2), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten()).to(memory_format=torch.channels_last)
 
 
 class OneHead(nn.Module):
+    """A feature extractor with one linear head, which grows with the classes if ``classes`` is None."""
+
     def __init__(self, features: nn.Module, size: int, classes: int | None, bias: bool = True) -> None:
         super().__init__()
         self.features = features
@@ -35,6 +37,8 @@ class OneHead(nn.Module):
 
 
 class TaskHeads(MultiTaskModule):
+    """A feature extractor with a linear head for each task."""
+
     def __init__(self, features: nn.Module, size: int) -> None:
         super().__init__()
         self.features = features
@@ -48,9 +52,9 @@ class TaskHeads(MultiTaskModule):
 
 
 class MLP(OneHead):
-    """``depth`` hidden ReLU layers, with no dropout.
+    """A multilayer perceptron with ``depth`` hidden ReLU layers and no dropout.
 
-    With ``classes=None`` the head grows, and has a bias whatever ``bias`` says.
+    With ``classes=None`` the head grows as classes arrive, and has a bias whatever ``bias`` says.
     """
 
     def __init__(
@@ -73,7 +77,10 @@ class MultiHeadMLP(TaskHeads):
 
 
 class CNN(OneHead):
-    """Two 3×3 convolutions, each with ReLU and 2×2 max pooling. With ``classes=None`` the head grows."""
+    """A network of two 3×3 convolutions, each with ReLU and 2×2 max pooling.
+
+    With ``classes=None`` the head grows as classes arrive.
+    """
 
     def __init__(
         self, *, channels: int = 3, image_size: int = 32, width: int = 32, classes: int | None = 10

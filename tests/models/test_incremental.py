@@ -85,6 +85,6 @@ def test_all_tokens_at_once_equal_class_attention_for_each_alone():
     for layer, weight in zip((alone.q, alone.k, alone.v), block.attn.qkv.weight.chunk(3), strict=True):
         layer.weight.data = weight
     patches = torch.randn(2, 4, 8, dtype=torch.float64)
-    for token, embedding in zip(model.tokens, model._read(patches).unbind(1), strict=True):
+    for token, embedding in zip(model.tokens, model._task_attention(patches).unbind(1), strict=True):
         read = token + alone(block.norm1(torch.cat([token.expand(2, 1, 8), patches], dim=1)))[:, 0]
         torch.testing.assert_close(embedding, read + block.mlp(block.norm2(read)))
