@@ -1,4 +1,4 @@
-"""Building a graph that a measurement can rely on, and looking through it."""
+"""Building an autograd graph that can be differentiated twice, and traversing autograd graphs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -7,39 +7,41 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+# Maps a torch function to a substitute. A substitute returns None to fall back on the original.
 Replacements = Mapping[Callable[..., Any], Callable[..., Tensor | None]]
 
 
-class WholeGraph(TorchFunctionMode):
-    """Inside, every operation keeps what its gradient needs, and some are replaced.
+class FullGraphMode(TorchFunctionMode):
+    """A context that disables activation checkpointing and autocast, and substitutes some torch functions.
 
-    That undoes activation checkpointing, whose second forward pass would come after the model's
-    evaluation mode had ended. With ``exact``, the model's own autocast is undone too.
+    Checkpointing would repeat the forward pass during the backward pass, after the model has left
+    evaluation mode. Here every operation saves the tensors that its gradient needs instead.
     """
 
-    def __init__(self, replacements: Replacements | None = None, *, exact: bool = False) -> None:
+    def __init__(self, replacements: Replacements) -> None:
         super().__init__()
-        self._replacements, self._exact = replacements or {}, exact
+        self._replacements = replacements
         self._saved_sizes: dict[int, int] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, replacement = kwargs or {}, self._replacements.get(func)
-        if self._exact and torch._C._is_any_autocast_enabled() and _all_in_full_precision(args):
+        kwargs = kwargs or {}
+        if torch._C._is_any_autocast_enabled() and _all_in_full_precision(args):
             with torch._C._DisableAutocast():
                 return self.__torch_function__(func, types, args, kwargs)
-        # Being innermost, these hooks win over the checkpoint's.
-        with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
+        replacement = self._replacements.get(func)
+        # The innermost hooks take precedence, so these override those of a checkpoint.
+        with torch.autograd.graph.saved_tensors_hooks(self._save_tensor, lambda tensor: tensor):
             result = replacement(*args, **kwargs) if replacement else None
             return func(*args, **kwargs) if result is None else result
 
     @property
     def saved_bytes(self) -> int:
-        """The size of what the graph holds."""
+        """The total size of the tensors saved for the backward pass."""
         return sum(self._saved_sizes.values())
 
-    def _keep(self, tensor: Tensor) -> Tensor:
+    def _save_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
-            # A tensor subclass that wraps another has no address.
+            # A tensor subclass that wraps another tensor has no address.
             self._saved_sizes[tensor.data_ptr() or id(tensor)] = tensor.nbytes
         return tensor.detach()
 
@@ -50,18 +52,19 @@ def _all_in_full_precision(args: Iterable[Any]) -> bool:
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    """Each node of the graphs that computed ``tensors``, once."""
+    """Yield each node of the autograd graphs that computed ``tensors``, once."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = {None}
     while pending:
-        if (node := pending.pop()) not in seen:
+        node = pending.pop()
+        if node not in seen:
             seen.add(node)
             yield node
             pending.extend(earlier for earlier, _ in node.next_functions)
 
 
 def leaves_behind(tensors: Iterable[Tensor]) -> set[int]:
-    """The ids of the trainable tensors that went into ``tensors``."""
+    """The ids of the leaf tensors, such as trainable parameters, that ``tensors`` depend on."""
     tensors = list(tensors)
     behind = {id(node.variable) for node in nodes_behind(tensors) if hasattr(node, "variable")}
     return behind | {id(tensor) for tensor in tensors if tensor.is_leaf}

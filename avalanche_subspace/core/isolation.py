@@ -1,4 +1,4 @@
-"""Contexts that keep a measurement from changing training, and training's settings from changing it."""
+"""Context managers that isolate a measurement from training: random state, module modes and buffers."""
 
 import random
 import zlib
@@ -14,21 +14,23 @@ from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 
 def derived_seed(*labels: object) -> int:
-    """A seed that follows ``torch.manual_seed`` without drawing from the global generator."""
+    """A seed computed from torch's initial seed and ``labels``, without drawing a random number."""
     return zlib.crc32(repr((torch.initial_seed(), *labels)).encode())
 
 
 def accelerators_in_use() -> dict[str, ModuleType]:
-    """Their modules, such as ``torch.cuda``. Asking wakes no driver."""
+    """The device modules, such as ``torch.cuda``, that are already initialised. None is initialised here."""
     names = ("cuda", "xpu", torch._C._get_privateuse1_backend_name())
     modules = {name: getattr(torch, name) for name in names if hasattr(torch, name)}
-    started = {name: module for name, module in modules.items() if module.is_initialized()}
-    return started | ({"mps": torch.mps} if torch.backends.mps.is_available() else {})
+    in_use = {name: module for name, module in modules.items() if module.is_initialized()}
+    if torch.backends.mps.is_available():
+        in_use["mps"] = torch.mps
+    return in_use
 
 
 @contextmanager
 def restored_randomness() -> Iterator[None]:
-    """Put the global generators of Python, NumPy and torch back afterwards."""
+    """Restore the global random generators of Python, NumPy and torch on exit."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -41,19 +43,23 @@ def restored_randomness() -> Iterator[None]:
 
 @contextmanager
 def private_randomness(seed: int) -> Iterator[None]:
-    """Seed those generators inside, and put them back afterwards."""
+    """Seed the global random generators of Python, NumPy and torch, and restore them on exit."""
     with restored_randomness():
         random.seed(seed)
         np.random.seed(seed)
         # torch.manual_seed would also queue a seed for an accelerator that starts later.
         torch.default_generator.manual_seed(seed)
         for name, module in accelerators_in_use().items():
-            (module.manual_seed if name == "mps" else module.manual_seed_all)(seed)
+            if name == "mps":
+                module.manual_seed(seed)
+            else:
+                module.manual_seed_all(seed)
         yield
 
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set the attribute ``name`` of ``owner`` to ``value``, and restore it on exit."""
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -64,9 +70,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def evaluation_mode(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[None]:
-    """Dropout off and running statistics fixed inside; every mode and buffer as before afterwards.
+    """Put a model in evaluation mode on copies of its buffers, and restore modes and buffers on exit.
 
-    A module of a ``keep_training`` type stays in training mode itself, though its children do not.
+    ``model.eval()`` is not called, because some models override it to swap their classifier. A module
+    of a ``keep_training`` type is in training mode itself, though its children are not.
     """
     before = [(module, module.training, dict(module._buffers.items())) for module in model.modules()]
     try:
@@ -85,7 +92,7 @@ def evaluation_mode(model: nn.Module, keep_training: tuple[type, ...] = ()) -> I
 
 @contextmanager
 def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterator[None]:
-    """``frozen``, with a forward pass that hooks can see and ``autograd.grad`` can go back through."""
+    """``evaluation_mode``, with a forward pass that calls hooks and supports ``torch.autograd.grad``."""
     with ExitStack() as stack:
         stack.enter_context(evaluation_mode(model, keep_training))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -94,8 +101,9 @@ def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterato
             if "_original_forward" in vars(module):  # Accelerate has put autocast around it.
                 stack.enter_context(replaced(module, "forward", module._original_forward))
             if getattr(module, "gradient_checkpointing", False):
-                stack.enter_context(_still_checkpointed(module))
-            if vars(module).get("is_live"):  # A Gaussian head. What is measured is the layer that trains.
+                stack.enter_context(_checkpointing_in_evaluation(module))
+            # Switch off a Gaussian head, so that the trainable layer under it is measured.
+            if vars(module).get("is_live"):
                 stack.enter_context(replaced(module, "is_live", False))
             if isinstance(module, nn.RNNBase):
                 # cuDNN's recurrent layers have no gradient in evaluation mode, and never a second one.
@@ -108,7 +116,8 @@ def measuring(model: nn.Module, keep_training: tuple[type, ...] = ()) -> Iterato
 
 @contextmanager
 def _without_reentrant_checkpoints() -> Iterator[None]:
-    if "apply" in vars(CheckpointFunction):
+    """Turn reentrant checkpoints, which ``torch.autograd.grad`` refuses, into non-reentrant ones."""
+    if "apply" in vars(CheckpointFunction):  # An enclosing context has already done so.
         yield
         return
     CheckpointFunction.apply = lambda block, _, *inputs: checkpoint(block, *inputs, use_reentrant=False)
@@ -119,11 +128,16 @@ def _without_reentrant_checkpoints() -> Iterator[None]:
 
 
 @contextmanager
-def _still_checkpointed(module: Any) -> Iterator[None]:
-    """A layer of transformers saves its activations only in training mode, which it must not run in."""
+def _checkpointing_in_evaluation(module: Any) -> Iterator[None]:
+    """Keep a transformers layer's activation checkpointing on, while the layer runs in evaluation mode.
+
+    The library checkpoints only in training mode. So the flag is set for that test, and cleared again
+    around the layer's own computation.
+    """
 
     def checkpointed(function: Any, *inputs: Any) -> Any:
-        return checkpoint(replaced(module, "training", False)(function), *inputs, use_reentrant=False)
+        in_evaluation_mode = replaced(module, "training", False)(function)
+        return checkpoint(in_evaluation_mode, *inputs, use_reentrant=False)
 
     with ExitStack() as stack:
         if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(module).__mro__):

@@ -1,4 +1,4 @@
-"""The precision that curvature is measured in, and the lower one that some hardware is faster in."""
+"""Floating-point precision: full precision for curvature, and bfloat16 where the hardware is faster in it."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,14 +13,15 @@ from avalanche_subspace.core.isolation import replaced
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """No TF32 and no surrounding autocast, whose three digits are too few for an orthonormal basis."""
+    """Disable TF32 and any enclosing autocast, whose three digits are too few for an orthonormal basis."""
     backends: Any = torch.backends
     with ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        # torch has two interfaces, and cannot be read through the older once the two disagree.
+        # torch has two interfaces for TF32, and reading the older one fails once they disagree.
         try:
-            matmul, convolutions = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
+            matmul_precision = torch.get_float32_matmul_precision()
+            cudnn_uses_tf32 = backends.cudnn.allow_tf32
         except RuntimeError:
             for operation in (
                 backends.cuda.matmul,
@@ -30,15 +31,15 @@ def full_precision(device: torch.device) -> Iterator[None]:
             ):
                 stack.enter_context(replaced(operation, "fp32_precision", "ieee"))
         else:
-            if matmul != "highest":
-                stack.enter_context(_exact_products(matmul))
-            if convolutions:
+            if matmul_precision != "highest":
+                stack.enter_context(_highest_matmul_precision(matmul_precision))
+            if cudnn_uses_tf32:
                 stack.enter_context(replaced(backends.cudnn, "allow_tf32", False))
         yield
 
 
 @contextmanager
-def _exact_products(before: str) -> Iterator[None]:
+def _highest_matmul_precision(before: str) -> Iterator[None]:
     torch.set_float32_matmul_precision("highest")
     try:
         yield
@@ -47,7 +48,7 @@ def _exact_products(before: str) -> Iterator[None]:
 
 
 def fast_dtype(weight: Tensor) -> torch.dtype | None:
-    """bfloat16, if ``weight`` is float32 and its device is faster in it."""
+    """Return bfloat16 if ``weight`` is float32 and its device is faster in bfloat16, and otherwise None."""
     if weight.is_cuda:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
@@ -57,7 +58,8 @@ def fast_dtype(weight: Tensor) -> torch.dtype | None:
 
 @cache
 def _cpu_gains_from_bfloat16() -> bool:
-    # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones. Old torch has no names.
+    # Without AMX, Intel's bfloat16 instructions are slower than its float32 ones.
+    # Older versions of torch do not report the CPU's name.
     name = torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
     slower = "Intel" in name and not torch.cpu._is_amx_tile_supported()
     return torch.cpu._is_avx512_bf16_supported() and not slower

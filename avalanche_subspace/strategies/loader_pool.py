@@ -1,4 +1,8 @@
-"""Loader processes that outlive a pass, for systems where starting one means importing torch again."""
+"""Loader workers that are reused across data sets, for systems that spawn processes instead of forking.
+
+A spawned worker has to import torch again, which is too slow to repeat for every pass over the data. These
+workers persist, and receive each data set through a temporary file.
+"""
 
 import tempfile
 from collections import defaultdict
@@ -14,22 +18,23 @@ from torch.utils.data import DataLoader, Dataset
 
 from avalanche_subspace.core.isolation import private_randomness
 
-_idle: defaultdict[tuple[int, bool], list[DataLoader[Any]]] = defaultdict(list)
+# The loaders that no pass is using, by their number of workers and whether they pin memory.
+_idle_loaders: defaultdict[tuple[int, bool], list[DataLoader[Any]]] = defaultdict(list)
 
 
 def read_in_pool(
-    dataset: Any, groups: Sequence[Tensor], workers: int, *, pin_memory: bool, salt: int = 0
+    dataset: Any, index_batches: Sequence[Tensor], workers: int, *, pin_memory: bool, seed_offset: int = 0
 ) -> Iterator[Any]:
-    """The batches at these indices. Each has its own seed, so nothing depends on what a worker did before."""
-    idle = _idle[workers, pin_memory]
+    """Yield the batches at these indices. Each has its own seed, so a worker's history does not affect it."""
+    idle = _idle_loaders[workers, pin_memory]
     # A pass may start inside another, as an evaluation does, and then gets other workers.
     loader: Any = idle.pop() if idle else _new_loader(workers, pin_memory)
-    seeds = (torch.randint(2**31, (len(groups),)) + salt).tolist()
+    seeds = (torch.randint(2**31, (len(index_batches),)) + seed_offset).tolist()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "dataset")
         file.write_bytes(dill.dumps(dataset, byref=True))
         loader.sampler[:] = [
-            (file, seed, indices.tolist()) for seed, indices in zip(seeds, groups, strict=True)
+            (file, seed, indices.tolist()) for seed, indices in zip(seeds, index_batches, strict=True)
         ]
         yield from loader
     idle.append(loader)
@@ -37,7 +42,7 @@ def read_in_pool(
 
 def _new_loader(workers: int, pin_memory: bool) -> DataLoader[Any]:
     return DataLoader(
-        _AnyDataset(),
+        _BatchRequests(),
         batch_size=None,
         sampler=[],
         num_workers=workers,
@@ -47,14 +52,16 @@ def _new_loader(workers: int, pin_memory: bool) -> DataLoader[Any]:
     )
 
 
-class _AnyDataset(Dataset[Any]):
-    def __getitem__(self, order: tuple[Path, int, list[int]]) -> Any:
-        file, seed, indices = order
-        dataset = _opened(file)
+class _BatchRequests(Dataset[Any]):
+    """A data set whose index is a request for one batch: a pickled data set's file, a seed and indices."""
+
+    def __getitem__(self, request: tuple[Path, int, list[int]]) -> Any:
+        file, seed, indices = request
+        dataset = _load_dataset(file)
         with private_randomness(seed):
             return dataset.collate_fn([dataset[index] for index in indices])
 
 
 @lru_cache(maxsize=1)
-def _opened(file: Path) -> Any:
+def _load_dataset(file: Path) -> Any:
     return dill.loads(file.read_bytes())

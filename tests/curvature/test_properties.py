@@ -88,7 +88,7 @@ def test_the_spectrum_is_that_of_the_dense_hessian(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_factors_are_the_dense_second_moments(seed):
-    """With one output the random signs drop out, so the comparison is exact."""
+    """With one output the Rademacher vectors drop out, so the comparison is exact."""
     torch.manual_seed(seed)
     choose = random.Random(seed)
     geometry = {

@@ -1,4 +1,4 @@
-"""Drawing batches from a user's data, so that they stand for all of it whatever its order."""
+"""Drawing a uniform random sample from a user's batches, even if they are sorted by class."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
@@ -12,142 +12,191 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from avalanche_subspace.core.data.structure import rows_are_independent
 
-# Data without a length may have no end, so only this many times the wanted samples are read of it.
-STREAM_REACH = 20
+# Data without a length may be endless, so at most this multiple of the requested samples is read from it.
+MAX_READ_FACTOR = 20
 
 
 def targets_of(batch: Any) -> Any:
+    """The ``"labels"`` of a mapping or the second element of a sequence, or None if there is neither."""
     if isinstance(batch, Mapping):
         return batch.get("labels")
     return batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
 
 
 def size_of(batch: Any) -> int:
-    """The rows of its labels or else of its first tensor. A batch without either counts as one sample."""
-    leaves = tree_leaves([targets_of(batch), _as_tree(batch)])
-    return next((max(len(leaf), 1) for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim), 1)
+    """The number of samples in a batch: the length of its targets, or of its first tensor, or else 1."""
+    for leaf in tree_leaves([targets_of(batch), _as_tree(batch)]):
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return max(len(leaf), 1)
+    return 1
 
 
 def draw(data: Iterable[Any], samples: int, run: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
-    """Batches of the user's own size with about that many samples. ``run`` gives the outputs on one."""
+    """Draw about ``samples`` samples from ``data``, in batches of the size that ``data`` yields.
+
+    ``run`` gives the model's outputs on a batch. They show whether samples of different batches may be mixed.
+    """
     if isinstance(data, Tensor | Mapping):
         raise TypeError("The data must be an iterable of batches. Put a single batch in a list: [batch].")
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise TypeError("The data must be an iterable of batches. Wrap this data set in a DataLoader.")
     with ExitStack() as stack:
-        for owner in (
-            data,
-            getattr(data, "sampler", None),
-            getattr(getattr(data, "batch_sampler", None), "sampler", None),
-        ):
-            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
-                stack.callback(generator.set_state, generator.get_state())
-        batches = _by_index(data, samples) if _can_be_indexed(data) else _from_stream(data, samples, run)
+        # Drawing must not change the order in which the user's loader shuffles later.
+        for generator in _generators_of(data):
+            stack.callback(generator.set_state, generator.get_state())
+        if _can_be_indexed(data):
+            batches = _draw_by_index(data, samples)
+        else:
+            batches = _draw_from_stream(data, samples, run)
     if not batches:
         raise ValueError("The data has no batches. A generator that training has used up is empty.")
     return batches
 
 
+def _generators_of(data: Any) -> list[torch.Generator]:
+    batch_sampler = getattr(data, "batch_sampler", None)
+    owners = (data, getattr(data, "sampler", None), getattr(batch_sampler, "sampler", None))
+    generators = [getattr(owner, "generator", None) for owner in owners]
+    return [generator for generator in generators if isinstance(generator, torch.Generator)]
+
+
 def _can_be_indexed(data: Any) -> bool:
-    is_stock = getattr(type(data), "__iter__", None) is DataLoader.__iter__
-    return is_stock and data.batch_sampler is not None and not isinstance(data.dataset, IterableDataset)
-
-
-def _by_index(loader: Any, samples: int) -> list[Any]:
-    """Only what is used is read. A batch sampler of the user's own decides what may share a batch."""
-    sampler = loader.batch_sampler
-    first, rest = _first_batches(iter(sampler), samples, len)
-    if not isinstance(getattr(sampler, "sampler", None), RandomSampler):
-        every = [*first, *(rest if _has_length(sampler) else islice(rest, STREAM_REACH * len(first)))]
-        if len(every) > len(first) and type(sampler) is BatchSampler:
-            first = _picked(list(chain(*every)), sum(map(len, first)))
-            first = list(BatchSampler(first, sampler.batch_size, drop_last=False))
-        elif len(every) > len(first):
-            first = _picked(every, len(first))
-    shared = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
-    return list(
-        DataLoader(loader.dataset, batch_sampler=first, **{key: getattr(loader, key) for key in shared})
+    is_plain_loader = getattr(type(data), "__iter__", None) is DataLoader.__iter__
+    return (
+        is_plain_loader and data.batch_sampler is not None and not isinstance(data.dataset, IterableDataset)
     )
 
 
-def _from_stream(data: Iterable[Any], samples: int, run: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
-    """A uniform draw of rows, if the model shows that rows may be mixed, and else of whole batches."""
-    first, rest = _first_batches(iter(data), samples, size_of)
-    whole, rows, last = list(first), None, None
-    later = rest if _has_length(data) else islice(rest, (STREAM_REACH - 1) * len(first))
-    for seen, batch in enumerate(later, start=len(first) + 1):
-        rows = rows or _Rows(first)
-        rows.offer(batch)
-        if (slot := int(torch.randint(seen, ()))) < len(whole):
-            whole[slot] = batch
-        last = batch if last is None or size_of(batch) == size_of(first[0]) else last
-    if rows and rows.columns and rows_are_independent(run, lambda: (first[0], rows.mixed(last, first[0]))):
-        return rows.batches()
-    return whole
+def _draw_by_index(loader: Any, samples: int) -> list[Any]:
+    """Choose indices from a loader's batch sampler, and load only those samples."""
+    sampler = loader.batch_sampler
+    stream = iter(sampler)
+    chosen = _take_batches(stream, samples, len)
+    is_shuffled = isinstance(getattr(sampler, "sampler", None), RandomSampler)
+    if not is_shuffled:
+        limit = None if _has_length(sampler) else MAX_READ_FACTOR * len(chosen)
+        rest = list(islice(stream, limit))
+        if rest and type(sampler) is BatchSampler:
+            indices = _random_subset(list(chain(*chosen, *rest)), sum(map(len, chosen)))
+            chosen = list(BatchSampler(indices, sampler.batch_size, drop_last=False))
+        elif rest:
+            # A custom batch sampler decides which samples may share a batch, so its batches stay whole.
+            chosen = _random_subset(chosen + rest, len(chosen))
+    return list(
+        DataLoader(
+            loader.dataset,
+            batch_sampler=chosen,
+            collate_fn=loader.collate_fn,
+            num_workers=loader.num_workers,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+        )
+    )
 
 
-def _first_batches(
-    stream: Iterator[Any], samples: int, size: Callable[[Any], int]
-) -> tuple[list[Any], Iterator[Any]]:
-    first: list[Any] = []
-    while samples > 0 and (following := list(islice(stream, 1))):
-        first += following
-        samples -= size(first[-1])
-    return first, stream
+def _draw_from_stream(data: Iterable[Any], samples: int, run: Callable[[Any], Sequence[Tensor]]) -> list[Any]:
+    """Reservoir sampling of single samples, or of whole batches if a batch's samples affect one another.
+
+    The stream can be read only once, so both reservoirs are filled, and the choice is made at the end.
+    """
+    stream = iter(data)
+    first = _take_batches(stream, samples, size_of)
+    limit = None if _has_length(data) else (MAX_READ_FACTOR - 1) * len(first)
+    batch_reservoir = list(first)
+    row_reservoir = None
+    other_batch = None  # For the independence test, preferably of the first batch's size.
+    for seen, batch in enumerate(islice(stream, limit), start=len(first) + 1):
+        if row_reservoir is None:
+            row_reservoir = _RowReservoir(first)
+        row_reservoir.add(batch)
+        slot = int(torch.randint(seen, ()))
+        if slot < len(batch_reservoir):
+            batch_reservoir[slot] = batch
+        if other_batch is None or size_of(batch) == size_of(first[0]):
+            other_batch = batch
+    if row_reservoir is None or not row_reservoir.columns:
+        return batch_reservoir
+    if rows_are_independent(run, lambda: (first[0], row_reservoir.splice(other_batch, first[0]))):
+        return row_reservoir.batches()
+    return batch_reservoir
+
+
+def _take_batches(stream: Iterator[Any], samples: int, size: Callable[[Any], int]) -> list[Any]:
+    """Consume batches from ``stream`` until they hold ``samples`` samples, or it ends."""
+    batches = []
+    while samples > 0:
+        try:
+            batch = next(stream)
+        except StopIteration:
+            break
+        batches.append(batch)
+        samples -= size(batch)
+    return batches
 
 
 def _has_length(data: Any) -> bool:
     try:
         return isinstance(data, Sized) and len(data) >= 0
-    except TypeError:  # A loader has the method even if its data has not.
+    except TypeError:  # A DataLoader defines __len__ even if its data set does not.
         return False
 
 
-def _picked(items: Sequence[Any], count: int) -> list[Any]:
+def _random_subset(items: Sequence[Any], count: int) -> list[Any]:
     return [items[index] for index in torch.randperm(len(items))[:count].tolist()]
 
 
 def _as_tree(batch: Any) -> Any:
+    """Convert custom mappings to ``dict``, since torch's pytree functions do not look inside them."""
     return dict(batch) if isinstance(batch, Mapping) else batch
 
 
-class _Rows:
-    """A reservoir of rows. ``columns`` is empty once a batch is not tensors of the first one's layout."""
+class _RowReservoir:
+    """A uniform sample of the rows of all batches seen, as large as the ``first`` batches together.
+
+    Attributes:
+        columns: the sampled rows of each tensor in a batch. The list becomes empty for good once a batch
+            differs from the first in structure or shape, because their rows cannot be mixed.
+    """
 
     def __init__(self, first: Sequence[Any]) -> None:
-        self._leaves, self._tree = tree_flatten(_as_tree(first[0]))
+        self._first_leaves, self._structure = tree_flatten(_as_tree(first[0]))
         parts = [self._columns_of(batch) for batch in first]
         self.columns = [torch.cat(column) for column in zip(*parts, strict=True)] if all(parts) else []
-        self._sizes = [size_of(batch) for batch in first]
-        self._seen = sum(self._sizes)
+        self._batch_sizes = [size_of(batch) for batch in first]
+        self._rows_seen = sum(self._batch_sizes)
 
-    def offer(self, batch: Any) -> None:
-        if not (self.columns and (offered := self._columns_of(batch))):
+    def add(self, batch: Any) -> None:
+        """Let the n-th row seen replace a random stored row with probability capacity / n."""
+        new_columns = self._columns_of(batch) if self.columns else []
+        if not new_columns:
             self.columns = []
             return
-        counts = self._seen + 1 + torch.arange(len(offered[0]))
-        slots = (torch.rand(len(counts), dtype=torch.float64) * counts).long().tolist()
-        taken = {slot: row for row, slot in enumerate(slots) if slot < len(self.columns[0])}
-        for column, values in zip(self.columns, offered, strict=True):
-            column[list(taken)] = values[list(taken.values())]
-        self._seen += len(counts)
+        row_numbers = self._rows_seen + 1 + torch.arange(len(new_columns[0]))
+        slots = (torch.rand(len(row_numbers), dtype=torch.float64) * row_numbers).long().tolist()
+        row_by_slot = {slot: row for row, slot in enumerate(slots) if slot < len(self.columns[0])}
+        for column, values in zip(self.columns, new_columns, strict=True):
+            column[list(row_by_slot)] = values[list(row_by_slot.values())]
+        self._rows_seen += len(row_numbers)
 
-    def mixed(self, front: Any, back: Any) -> Any:
-        """``back``, with the first half of its rows from ``front``."""
-        pairs = zip(self._columns_of(front), self._columns_of(back), strict=True)
-        halves = ((a[: len(b) // 2], b) for a, b in pairs)
-        return tree_unflatten([torch.cat([a, b[len(a) :]]) for a, b in halves], self._tree)
+    def splice(self, front: Any, back: Any) -> Any:
+        """A copy of the batch ``back``, with the first half of its rows taken from ``front``."""
+        columns = []
+        for front_column, back_column in zip(self._columns_of(front), self._columns_of(back), strict=True):
+            start = front_column[: len(back_column) // 2]
+            columns.append(torch.cat([start, back_column[len(start) :]]))
+        return tree_unflatten(columns, self._structure)
 
     def batches(self) -> list[Any]:
-        pieces = zip(*(column.split(self._sizes) for column in self.columns), strict=True)
-        return [tree_unflatten(each, self._tree) for each in pieces]
+        pieces = zip(*(column.split(self._batch_sizes) for column in self.columns), strict=True)
+        return [tree_unflatten(leaves, self._structure) for leaves in pieces]
 
     def _columns_of(self, batch: Any) -> list[Tensor]:
-        leaves, tree = tree_flatten(_as_tree(batch))
-        fits = tree == self._tree and all(
+        """The batch's tensors, or an empty list if they do not match those of the first batch."""
+        leaves, structure = tree_flatten(_as_tree(batch))
+        matches = structure == self._structure and all(
             isinstance(leaf, Tensor)
             and leaf.layout == torch.strided
             and leaf.shape == (size_of(batch), *first.shape[1:])
-            for leaf, first in zip(leaves, self._leaves, strict=True)
+            for leaf, first in zip(leaves, self._first_leaves, strict=True)
         )
-        return leaves if fits else []
+        return leaves if matches else []

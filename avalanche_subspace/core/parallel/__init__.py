@@ -1,6 +1,7 @@
-"""Sharing one computation among processes, in plain PyTorch.
+"""Data parallelism over several processes, in plain PyTorch.
 
-Nothing here is global. A method gets its ``Team`` from the objective, and a strategy from the runner.
+There is no global state. A method gets its ``ProcessGroup`` from its objective, and a strategy gets it from
+the runner.
 """
 
 from avalanche_subspace.core.parallel.process_group import (

@@ -1,1 +1,1 @@
-"""The Hessian: its products, eigensolvers, the tracker and the spectrum."""
+"""The Hessian of a loss: Hessian-vector products, eigensolvers and summaries of the spectrum."""

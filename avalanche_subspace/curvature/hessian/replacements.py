@@ -1,4 +1,4 @@
-"""Functions that torch gives no second derivative, or a wrong one, made again from simpler parts."""
+"""Substitutes for torch functions whose second derivative is missing or wrong."""
 
 from typing import Any
 
@@ -33,22 +33,26 @@ def _embedding_bag(
     padding_idx: int | None = None,
     **options: Any,
 ) -> Tensor:
+    """``F.embedding_bag`` as a lookup followed by a reduction over each bag's rows."""
     tokens = input.flatten()
-    places = torch.arange(len(tokens), device=tokens.device)
+    positions = torch.arange(len(tokens), device=tokens.device)
     if offsets is None:
-        count, bags = len(input), places // input.shape[1]
+        bag_count = len(input)
+        bags = positions // input.shape[1]
     else:
-        count, bags = len(offsets) - include_last_offset, torch.bucketize(places, offsets, right=True) - 1
+        bag_count = len(offsets) - 1 if include_last_offset else len(offsets)
+        bags = torch.bucketize(positions, offsets, right=True) - 1
     rows = _embedding(tokens, weight, **options)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
+    # Padding tokens go into an extra bag, which is dropped at the end.
     if padding_idx is not None:
-        bags = bags.masked_fill(tokens == padding_idx % len(weight), count)
-    # One more bag takes the padding.
-    totals = rows.new_zeros(count + 1, rows.shape[1]).scatter_reduce(
-        0, bags[:, None].expand_as(rows), rows, "amax" if mode == "max" else mode, include_self=False
+        bags = bags.masked_fill(tokens == padding_idx % len(weight), bag_count)
+    reduction = "amax" if mode == "max" else mode
+    totals = rows.new_zeros(bag_count + 1, rows.shape[1]).scatter_reduce(
+        0, bags[:, None].expand_as(rows), rows, reduction, include_self=False
     )
-    return totals[:count]
+    return totals[:bag_count]
 
 
 TWICE_DIFFERENTIABLE: Replacements = {

@@ -1,5 +1,6 @@
-"""From an objective to what the solvers draw their samples from."""
+"""Hessian samplers for an ``Objective``, and the checks and checkpoint helpers that go with them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,15 +19,18 @@ from avalanche_subspace.core.weights import Weights, are_initialised
 from avalanche_subspace.curvature.hessian.operator import HessianSampler, SamplerState
 from avalanche_subspace.curvature.hessian.subspace import Subspace
 
-PROBE_SAMPLES = 32
+# The samples that are run to find which parameters the loss depends on. They are spread over the data set,
+# so that they reach every task's head.
+DEPENDENCY_SAMPLES = 32
 
 
 def check_memory(weights: Weights, patterns: Sequence[str] | None, k: int, vectors: int) -> None:
-    """Refuse a k that the parameters or the memory cannot hold."""
+    """Raise an error if k exceeds the number of weights, or if ``vectors`` copies of them would not fit."""
     weights.check_unsharded()
     parameters = weights.covered(patterns).values()
     if are_initialised(parameters):
         _check_dimension(k, sum(parameter.numel() for parameter in parameters))
+        # The solvers' vectors are at least float32, which takes 4 bytes.
         needed = vectors * sum(p.numel() * max(p.element_size(), 4) for p in parameters)
         remedy = "Lower k, or choose fewer layers with parameters=."
         memory.require(needed, weights.device, f"k={k}", remedy)
@@ -38,7 +42,7 @@ def _check_dimension(k: int, size: int) -> None:
 
 
 class ObjectiveSampler(HessianSampler):
-    """The Hessians of an objective, over the chosen parameters that its loss depends on."""
+    """Samples an objective's Hessians, over the parameters that match ``patterns`` and affect its loss."""
 
     def __init__(
         self,
@@ -56,8 +60,9 @@ class ObjectiveSampler(HessianSampler):
                 "Each process would take the Hessian on its own data, and find other eigenvectors. Use one "
                 "process, or the protection's Kronecker curvature."
             )
-        self.objective, self._weights = objective, weights
-        parameters = weights.covered(patterns, _used(objective, seed))
+        self.objective = objective
+        self._weights = weights
+        parameters = weights.covered(patterns, _used_parameter_ids(objective, seed))
         _check_dimension(k, sum(parameter.numel() for parameter in parameters.values()))
         super().__init__(
             objective.loss,
@@ -70,34 +75,38 @@ class ObjectiveSampler(HessianSampler):
         )
 
     def is_current(self) -> bool:
-        """False once a head has grown, which replaces its parameters, or a parameter has been frozen."""
-        live = {id(parameter) for parameter in self._weights.model.parameters() if parameter.requires_grad}
-        return all(id(parameter) in live for parameter in self.parameters.values())
+        """Whether the model still trains these parameters. A head that grows replaces its own."""
+        trainable = {id(p) for p in self._weights.model.parameters() if p.requires_grad}
+        return all(id(parameter) in trainable for parameter in self.parameters.values())
 
     def named(self, subspace: Subspace) -> Subspace:
+        """Label ``subspace`` with the names and shapes of this sampler's parameters."""
         shapes = tuple(tuple(parameter.shape) for parameter in self.parameters.values())
         return replace(subspace, names=tuple(self.parameters), shapes=shapes)
 
     def gradient(self) -> Tensor:
-        """The mini-batch gradient that the parameters hold now."""
+        """The parameters' current ``grad`` as one vector, with zeros where there is none."""
         gradients = (torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters.values())
         return at_least_float32(flatten(gradients))
 
     def _next_indices(self, count: int) -> Tensor:
-        rows = max(-(-count // self.objective.row_size), self.objective.smallest)
-        return self._next_rows(rows, self.objective.population)
+        # The objective is indexed by rows, and a row may be a whole batch of samples.
+        rows = max(math.ceil(count / self.objective.row_size), self.objective.smallest)
+        return self._take_from_permutation(rows, self.objective.population)
 
 
 class SamplerSettings(Protocol):
+    """The settings that ``CurrentSampler`` reads from a method or plugin."""
+
     k: int
     samples: int
     fast_kernels: bool
 
 
 class CurrentSampler:
-    """One task's sampler, which is made anew whenever the model's parameters have been replaced.
+    """Holds one task's ``ObjectiveSampler``, and rebuilds it whenever the model's parameters are replaced.
 
-    ``resumed`` is the sampler's state, from a checkpoint taken within this task.
+    ``resumed`` is the sampler's state from a checkpoint that was saved during this task.
     """
 
     def __init__(
@@ -132,25 +141,29 @@ class CurrentSampler:
         return self._sampler.state_dict()
 
 
-def _used(objective: Objective, seed: int) -> set[int]:
-    samples = read_seeded(
-        objective, seed, evenly_spaced(objective.population, max(PROBE_SAMPLES, objective.smallest))
-    )
-    samples, used = objective.with_loss_rules(samples), set()
-    size = samples.largest or samples.count
-    for rows in torch.arange(samples.count).split(size):
+def _used_parameter_ids(objective: Objective, seed: int) -> set[int]:
+    """The ids of the parameters that the loss depends on."""
+    indices = evenly_spaced(objective.population, max(DEPENDENCY_SAMPLES, objective.smallest))
+    samples = objective.with_loss_rules(read_seeded(objective, seed, indices))
+    batch_size = samples.largest or samples.count
+    used: set[int] = set()
+    for start in range(0, samples.count, batch_size):
+        # The last batch wraps around, because the model may accept only full batches.
+        rows = torch.arange(start, start + batch_size) % samples.count
         with torch.enable_grad():
-            loss = objective.loss(samples.batch((rows[0] + torch.arange(size)) % samples.count))
-        used |= leaves_behind([loss] * loss.requires_grad)
+            loss = objective.loss(samples.batch(rows))
+        if loss.requires_grad:
+            used |= leaves_behind([loss])
     if not used:
         raise ValueError("The loss has no gradient in evaluation mode, which is where curvature is taken")
     return used
 
 
 def save_basis(basis: Subspace | None) -> StateDict | None:
+    """Convert a subspace to plain data for a checkpoint."""
     if basis is None:
         return None
-    # Cloned, because a slice would carry the rows beside it into the file.
+    # Without the clones, a slice would save the whole tensor that it is a view of.
     return vars(basis) | {"vectors": basis.vectors.clone(), "values": basis.values.clone()}
 
 

@@ -1,4 +1,4 @@
-"""The solver interface, and the solver that converges at every call."""
+"""The interface of eigensolvers, and a Lanczos solver that runs to convergence at every call."""
 
 import warnings
 from typing import Protocol, runtime_checkable
@@ -19,19 +19,19 @@ class ConvergenceWarning(UserWarning):
 
 @runtime_checkable
 class Solver(Protocol):
-    """Anything that can keep a Hessian's top subspace current."""
+    """The interface of an eigensolver that supplies the Hessian's top eigenpairs during training."""
 
     def solve(self, sampler: HessianSampler, k: int) -> Subspace:
-        """The k algebraically largest eigenpairs at the current weights.
+        """Return the k algebraically largest eigenpairs at the current weights.
 
-        It is called once a training step. Each experience brings a new ``sampler`` object, whose
-        ``draw(count)`` and ``fixed()`` give operators of hessian-eigenthings.
+        It is called once in each training step. Each experience brings a new ``sampler`` object, whose
+        ``draw(count)`` and ``fixed()`` return operators for the hessian-eigenthings library.
         """
 
 
 def warn_if_unconverged(subspace: Subspace, tolerance: float) -> None:
     if subspace.residual is not None and subspace.residual > tolerance:
-        # The text holds no changing figure, so that Python shows it once and not at every step.
+        # The message leaves out the residual, so that Python shows it once and not at every step.
         warnings.warn(
             f"A Hessian eigensolve did not converge to a relative residual of {tolerance}. "
             "Raise max_products or tolerance; basis.residual has the figure reached.",
@@ -45,14 +45,14 @@ def _lanczos_steps(k: int) -> int:
 
 
 class Lanczos(PlainState):
-    """A converged solve from a cold start, on the sampler's fixed samples.
+    """An eigensolver that starts afresh at every call, and converges on the sampler's fixed samples.
 
-    hessian-eigenthings' Lanczos runs first. Its residuals are then checked with real products, and
-    the solve goes on from its vectors until they pass.
+    The Lanczos solver of hessian-eigenthings runs first. Its residuals are then checked with real
+    Hessian-vector products, and its vectors are refined until they pass.
 
     Args:
         tolerance: the largest ‖Hv − λv‖ / |λ| to accept.
-        max_products: the products to spend before giving up with a ``ConvergenceWarning``;
+        max_products: the Hessian-vector products to spend before giving up with a ``ConvergenceWarning``;
             by default 100 + 40 k.
     """
 
@@ -65,10 +65,10 @@ class Lanczos(PlainState):
 
     def solve(self, sampler: HessianSampler, k: int) -> Subspace:
         hessian = sampler.fixed()
-        budget = self.max_products or 100 + 40 * k
+        budget = self.max_products or krylov.default_max_products(k)
         steps = max(k, min(_lanczos_steps(k), budget - k, hessian.size))
         try:
-            # Its defaults rank by magnitude, and lose orthogonality after 50 steps.
+            # The library's defaults rank by magnitude, and stop reorthogonalising beyond 50 steps.
             first = lanczos(hessian, k=k, max_iter=steps, which="LA", reorthogonalize=True, seed=0)
         except torch.linalg.LinAlgError as error:
             raise FloatingPointError("the Hessian is not finite") from error
@@ -84,5 +84,5 @@ class Lanczos(PlainState):
         return subspace
 
     def vectors_held(self, k: int) -> int:
-        """The most weight-sized vectors in memory at once."""
+        """The largest number of parameter-sized vectors in memory at once."""
         return max(_lanczos_steps(k) + 2 * k, krylov.vectors_held(k) + k)

@@ -1,4 +1,4 @@
-"""The top of the Hessian's spectrum, and how its subspace turns."""
+"""The Hessian's top eigenpairs, trace and spectral density."""
 
 import hessian_eigenthings
 from matplotlib.figure import Figure
@@ -27,19 +27,19 @@ def hessian_spectrum(
     criterion: Criterion | None = None,
     fast_kernels: bool = True,
 ) -> Subspace:
-    """The top k eigenpairs of the Hessian of a model's loss. The model stays as it was.
+    """Compute the top k eigenpairs of the Hessian of a model's loss, without changing the model.
 
     Args:
         model: the model, whose Hessian is taken in evaluation mode.
         batches: any iterable of batches with labels, such as a ``DataLoader``.
         k: the number of eigenpairs.
-        samples: the number of samples that the Hessian rests on.
+        samples: the number of samples that the Hessian is computed on.
         parameters: names or patterns of the parameters to cover. By default, all that the loss depends on.
         tolerance: the largest ‖Hv − λv‖ / |λ| to accept.
-        forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
+        forward: ``forward(model, batch)`` gives the outputs, for batches that the default call does not suit.
         criterion: ``criterion(outputs, targets)`` gives the loss. By default it is the output's own
             ``loss``, or else the cross-entropy.
-        fast_kernels: whether to use our quicker second derivatives of common layers.
+        fast_kernels: whether to use this package's faster second derivatives of common layers.
 
     Examples:
         >>> before = hessian_spectrum(model, tasks[0], k=3)
@@ -50,7 +50,9 @@ def hessian_spectrum(
     """
     check_counts(k=k, samples=samples)
     check_range(0, 1, tolerance=tolerance)
-    weights, patterns, seed = Weights.of(model), as_patterns(parameters), derived_seed("spectrum")
+    weights = Weights.of(model)
+    patterns = as_patterns(parameters)
+    seed = derived_seed("spectrum")
     sampling.check_memory(weights, patterns, k, krylov.vectors_held(k) + k)
     with private_randomness(seed):
         objective = as_objective(batches, weights, samples, forward, criterion)
@@ -67,14 +69,18 @@ def top_pairs(
     hint: Tensor | None = None,
     effort: int = 0,
 ) -> Subspace:
-    """Of the sampler's fixed Hessian. The budget of products is that for ``effort`` pairs, or all."""
+    """Compute the top ``count`` eigenpairs of the Hessian on the sampler's fixed samples.
+
+    ``hint`` holds rough eigenvectors to start from. If ``effort`` is given, the solve gets only as many
+    Hessian-vector products as one for that many eigenpairs would.
+    """
     hessian = sampler.fixed()
     with full_precision(hessian.device):
         pairs = krylov.solve(
             hessian,
             min(count, hessian.size),
             tolerance=tolerance,
-            max_products=100 + 40 * (effort or count),
+            max_products=krylov.default_max_products(effort or count),
             generator=sampler.generator,
             hint=hint,
         ).subspace
@@ -83,22 +89,28 @@ def top_pairs(
 
 
 def describe(pairs: Subspace, k: int, gradient: Tensor) -> dict[str, float]:
-    """The figures to log for the top k pairs and those after them."""
+    """The metrics to log: the eigenvalues, the gap after the k-th, and the gradient's share in the top k.
+
+    That share is ‖V g‖² / ‖g‖², where the rows of V are the top k eigenvectors.
+    """
     eigenvalues = pairs.values.tolist()
     share = (pairs.vectors[:k] @ gradient).square().sum() / gradient.square().sum()
-    values = {"Hessian/dominant_share": share.nan_to_num().item(), "Hessian/residual": pairs.residual or 0.0}
+    metrics = {"Hessian/dominant_share": share.nan_to_num().item(), "Hessian/residual": pairs.residual or 0.0}
     if len(eigenvalues) > k:
-        values["Hessian/gap"] = eigenvalues[k - 1] - eigenvalues[k]
+        metrics["Hessian/gap"] = eigenvalues[k - 1] - eigenvalues[k]
     for rank, value in enumerate(eigenvalues, start=1):
-        values[f"Hessian_eigenvalues_{'top' if rank <= k else 'next'}/{rank:03}"] = value
-    return values
+        group = "top" if rank <= k else "next"
+        metrics[f"Hessian_eigenvalues_{group}/{rank:03}"] = value
+    return metrics
 
 
 def trace(hessian: Hessian) -> float:
+    """A stochastic estimate of the Hessian's trace."""
     return hessian_eigenthings.trace(hessian, seed=0).estimate
 
 
 def density_figure(hessian: Hessian) -> Figure:
+    """Plot a stochastic Lanczos estimate of the density of the Hessian's eigenvalues."""
     result = hessian_eigenthings.spectral_density(
         hessian, num_runs=3, lanczos_steps=min(50, hessian.size), num_grid_points=1000, seed=0
     )

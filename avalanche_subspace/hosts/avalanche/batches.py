@@ -1,7 +1,8 @@
-"""Whole batches from an Avalanche data set, sliced from the tensors at the bottom of it.
+"""Reading whole batches from an Avalanche data set, by indexing the tensors that underlie it.
 
-An Avalanche data set is a tree of subsets, concatenations and transforms, walked once for every
-sample. Here it is walked once in all, for which source and which transforms each sample has.
+An Avalanche data set is a tree of subsets, concatenations and transforms, which Avalanche walks again for
+every sample. Here the tree is walked once, to find each sample's source tensor and transforms. A data set
+that allows this is called batchable. Any other is read sample by sample.
 """
 
 import weakref
@@ -28,12 +29,15 @@ from torchvision.datasets import CIFAR10, CIFAR100
 
 from avalanche_subspace.hosts.avalanche.transforms import UnbatchableError, batched, to_unit_range
 
-Reader = Callable[[Tensor, torch.device], list[Tensor]]
+# Gives the collated samples at some indices, with the inputs on the device if possible.
+BatchReader = Callable[[Tensor, torch.device], list[Tensor]]
 CPU = torch.device("cpu")
-# Inputs up to this size are copied to an accelerator once, and transformed there.
-RESIDENT_BYTES = 1 << 30
+# Inputs up to this size are copied to an accelerator once, and transformed there. The bound leaves most of
+# its memory to the model.
+MAX_DEVICE_BYTES = 2**30
 
-_compiled: dict[int, Reader | None] = {}
+# Each data set's reader, or None if it is not batchable. The keys are ids, as data sets cannot be hashed.
+_readers: dict[int, BatchReader | None] = {}
 
 
 def is_batchable(dataset: Any) -> bool:
@@ -41,7 +45,7 @@ def is_batchable(dataset: Any) -> bool:
 
 
 def read_batch(dataset: Any, indices: Tensor, device: torch.device = CPU) -> list[Tensor]:
-    """The collated samples of any data set at ``indices``, as a loader would give them.
+    """Read the samples of any data set at ``indices``, collated as a loader would give them.
 
     The inputs come on ``device`` if they can be kept there, and else on the CPU.
     """
@@ -59,12 +63,12 @@ def whole_batch_loading() -> Iterator[None]:
     Strategies build loaders in many private places (replay, importances, stored logits), so the
     two classes that they all go through are patched. Their samplers stay as they are.
     """
-    stock_loader = MultiDatasetDataLoader._make_pytorch_loader
+    original_make_loader = MultiDatasetDataLoader._make_pytorch_loader
 
     def make_loader(self: Any, datasets: Sequence[Any], batch_sampler: Any) -> Any:
         readers = [_reader(dataset) for dataset in datasets]
         if None in readers or self.loader_kwargs["collate_fn"] is not default_collate:
-            return stock_loader(self, datasets, batch_sampler)
+            return original_make_loader(self, datasets, batch_sampler)
         return DataLoader(
             _Concatenation(readers, [len(dataset) for dataset in datasets]),
             batch_sampler=batch_sampler,
@@ -80,7 +84,7 @@ def whole_batch_loading() -> Iterator[None]:
 
     with (
         patch.object(MultiDatasetDataLoader, "_make_pytorch_loader", make_loader),
-        # It would visit every sample once more, each epoch, to find that FFCV is not set up.
+        # This test visits every sample in each epoch, only to find that FFCV is not set up.
         patch.object(data_loader, "has_ffcv_support", lambda _: False),
         patch.object(AvalancheDataset, "__getitems__", get_items, create=True),
     ):
@@ -88,6 +92,8 @@ def whole_batch_loading() -> Iterator[None]:
 
 
 class _Concatenation(torch.utils.data.Dataset[Any]):
+    """Several batchable data sets as one, which gives a ``DataLoader`` batches that are already collated."""
+
     def __init__(self, readers: Sequence[Any], sizes: Sequence[int]) -> None:
         self._readers = readers
         self._parts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
@@ -98,74 +104,88 @@ class _Concatenation(torch.utils.data.Dataset[Any]):
 
 
 def _read_parts(
-    readers: Sequence[Reader], parts: Tensor, positions: Tensor, indices: Tensor, device: torch.device
+    readers: Sequence[BatchReader], parts: Tensor, positions: Tensor, indices: Tensor, device: torch.device
 ) -> list[Tensor]:
-    """Sample i is number ``positions[i]`` of reader ``parts[i]``."""
+    """Read a batch across several readers, where sample i is at ``positions[i]`` in reader ``parts[i]``."""
     if len(readers) == 1:
         return readers[0](positions[indices], device)
-    parts, order = parts[indices].sort(stable=True)
-    present, counts = parts.unique_consecutive(return_counts=True)
+    sorted_parts, order = parts[indices].sort(stable=True)
+    present, counts = sorted_parts.unique_consecutive(return_counts=True)
     groups = positions[indices][order].split(counts.tolist())
-    pieces = [readers[part](group, device) for part, group in zip(present.tolist(), groups, strict=True)]
-    back = order.argsort()
-    columns = zip(*pieces, strict=True)
-    return [torch.cat([piece.to(column[0].device) for piece in column])[back] for column in columns]
+    batches = [readers[part](group, device) for part, group in zip(present.tolist(), groups, strict=True)]
+    inverse_order = order.argsort()
+    columns = []
+    for pieces in zip(*batches, strict=True):
+        column = torch.cat([piece.to(pieces[0].device) for piece in pieces])
+        columns.append(column[inverse_order])
+    return columns
 
 
-def _reader(dataset: Any) -> Reader | None:
+def _reader(dataset: Any) -> BatchReader | None:
     if not isinstance(dataset, AvalancheDataset):
         return None
-    # By identity, since Avalanche's data sets cannot be hashed.
-    if id(dataset) not in _compiled:
+    if id(dataset) not in _readers:
         try:
-            _compiled[id(dataset)] = _compile(dataset)
+            _readers[id(dataset)] = _build_reader(dataset)
         except UnbatchableError:
-            _compiled[id(dataset)] = None
-        weakref.finalize(dataset, _compiled.pop, id(dataset))
-    return _compiled[id(dataset)]
+            _readers[id(dataset)] = None
+        weakref.finalize(dataset, _readers.pop, id(dataset))
+    return _readers[id(dataset)]
 
 
-def _compile(dataset: Any) -> Reader:
-    customised = type(dataset).__getitem__.__module__.partition(".")[0] != "avalanche"
-    if customised or dataset.collate_fn is not default_collate or not len(dataset):
+def _build_reader(dataset: Any) -> BatchReader:
+    """Group the samples by their source and transforms, or raise ``UnbatchableError``."""
+    overrides_getitem = type(dataset).__getitem__.__module__.partition(".")[0] != "avalanche"
+    if overrides_getitem or dataset.collate_fn is not default_collate or not len(dataset):
         raise UnbatchableError
-    everything = np.arange(len(dataset))
+    all_indices = np.arange(len(dataset))
     root = dataset._flat_data
-    sources: dict[tuple[int, ...], _Source] = {}
-    parts, positions = np.empty_like(everything), np.empty_like(everything)
-    for leaf in _leaves(root, everything, everything):
+    sources: dict[tuple[int, ...], _TensorSource] = {}
+    parts = np.empty_like(all_indices)
+    positions = np.empty_like(all_indices)
+    for leaf in _leaves(root, all_indices, all_indices):
         group = root._transform_groups.current_group
-        inputs, labels = (_steps(leaf.ancestors, group, column) for column in (0, 1))
-        permutation = inputs.pop(0) if inputs and type(inputs[0]) is PixelsPermutation else None
-        key = (id(leaf.source), permutation is None, *map(id, inputs + labels))
+        input_steps = _transforms_of(leaf.ancestors, group, column=0)
+        label_steps = _transforms_of(leaf.ancestors, group, column=1)
+        permutation = None
+        if input_steps and type(input_steps[0]) is PixelsPermutation:
+            permutation = input_steps.pop(0)
+        key = (id(leaf.source), permutation is None, *map(id, input_steps + label_steps))
         if key not in sources:
-            sources[key] = _Source(leaf.source, inputs, labels)
-        parts[leaf.slots] = list(sources).index(key)
-        positions[leaf.slots] = leaf.positions + sources[key].offset_for(permutation)
-    read = partial(_read_parts, list(sources.values()), torch.from_numpy(parts), torch.from_numpy(positions))
-    extras = [
-        _column(attribute) for attribute in dataset._data_attributes.values() if attribute.use_in_getitem
-    ]
-    return lambda indices, device: [*read(indices, device), *(column[indices] for column in extras)]
+            sources[key] = _TensorSource(leaf.source, input_steps, label_steps)
+        parts[leaf.root_indices] = list(sources).index(key)
+        positions[leaf.root_indices] = leaf.positions + sources[key].offset_for(permutation)
+    read_inputs_and_labels = partial(
+        _read_parts, list(sources.values()), torch.from_numpy(parts), torch.from_numpy(positions)
+    )
+    # A sample may have further elements, such as its task label.
+    attributes = dataset._data_attributes.values()
+    extras = [_attribute_tensor(attribute) for attribute in attributes if attribute.use_in_getitem]
+
+    def read(indices: Tensor, device: torch.device) -> list[Tensor]:
+        return read_inputs_and_labels(indices, device) + [column[indices] for column in extras]
+
+    return read
 
 
 @dataclass(frozen=True)
 class _Leaf:
-    """The root's samples at ``slots`` are this source's samples at ``positions``."""
+    """A leaf of the tree. The root's samples at ``root_indices`` are those of ``source`` at ``positions``."""
 
     source: Any
-    slots: np.ndarray
+    root_indices: np.ndarray
     positions: np.ndarray
-    ancestors: tuple[Any, ...]
+    ancestors: tuple[Any, ...]  # From the leaf's parent up to the root.
 
 
 def _leaves(
-    node: Any, slots: np.ndarray, positions: np.ndarray, above: tuple[Any, ...] = ()
+    node: Any, root_indices: np.ndarray, positions: np.ndarray, ancestors: tuple[Any, ...] = ()
 ) -> Iterator[_Leaf]:
+    """Yield the leaves under ``node``, whose samples at ``positions`` are the root's at ``root_indices``."""
     if isinstance(node, DataAttribute):
         node = node.data
     if not isinstance(node, FlatData):
-        yield _Leaf(node, slots, positions, above)
+        yield _Leaf(node, root_indices, positions, ancestors)
         return
     if node._indices is not None:
         positions = _as_array(node._indices)[positions]
@@ -174,7 +194,7 @@ def _leaves(
     for child in np.unique(children):
         chosen = children == child
         yield from _leaves(
-            node._datasets[child], slots[chosen], positions[chosen] - starts[child], (node, *above)
+            node._datasets[child], root_indices[chosen], positions[chosen] - starts[child], (node, *ancestors)
         )
 
 
@@ -186,28 +206,29 @@ def _as_array(indices: Any) -> np.ndarray:
 
 
 def values_of(attribute: Any) -> list[Any]:
-    """As ``list`` gives them, without Avalanche's search through its subsets for each one."""
+    """List an attribute's values, without Avalanche's walk through the tree for each of them."""
     if not isinstance(attribute, DataAttribute) or not len(attribute):
         return list(attribute)
-    everything = np.arange(len(attribute))
-    leaves = list(_leaves(attribute, everything, everything))
+    all_indices = np.arange(len(attribute))
+    leaves = list(_leaves(attribute, all_indices, all_indices))
     values = []
     for leaf in leaves:
         if isinstance(leaf.source, ConstantSequence):
-            values += [leaf.source[0]] * len(leaf.slots)
+            values += [leaf.source[0]] * len(leaf.root_indices)
         else:
             values += [leaf.source[position] for position in leaf.positions.tolist()]
-    return [values[index] for index in np.concatenate([leaf.slots for leaf in leaves]).argsort().tolist()]
+    order = np.concatenate([leaf.root_indices for leaf in leaves]).argsort()
+    return [values[index] for index in order.tolist()]
 
 
-def _column(attribute: Any) -> Tensor:
+def _attribute_tensor(attribute: Any) -> Tensor:
     column = default_collate(values_of(attribute))
     if not isinstance(column, Tensor):
         raise UnbatchableError
     return column
 
 
-def _steps(nodes: Sequence[Any], group: str, column: int) -> list[Any]:
+def _transforms_of(nodes: Sequence[Any], group: str, column: int) -> list[Any]:
     """The transforms that one column of a sample goes through, innermost first."""
     transforms = [
         groups[group]
@@ -218,11 +239,11 @@ def _steps(nodes: Sequence[Any], group: str, column: int) -> list[Any]:
     return flat_transforms_recursive(transforms, column)
 
 
-class _Source:
-    """Tensors at the bottom of the tree, and the transforms above them.
+class _TensorSource:
+    """A ``BatchReader`` for the tensors at one leaf, with the transforms that apply to them.
 
-    Permuted copies count as one source, laid end to end, so that a batch from fifty permuted tasks
-    is read as quickly as one from a single task.
+    Copies of the data with permuted pixels count as one source, in which position p is row p % n of copy
+    p // n. So a batch from fifty permuted tasks is read as quickly as one from a single task.
     """
 
     def __init__(self, data: Any, input_steps: list[Any], label_steps: list[Any]) -> None:
@@ -234,7 +255,8 @@ class _Source:
             self._inputs = torch.from_numpy(data.data).permute(0, 3, 1, 2)
             self._labels = torch.tensor(data.targets)
         elif type(data) is TensorMNIST:
-            self._inputs, self._labels = data.data[:, None], data.targets
+            self._inputs = data.data[:, None]
+            self._labels = data.targets
             self._steps.insert(0, to_unit_range)
         elif type(data) in (TensorDataset, _TensorClassificationDataset) and len(data.tensors) == 2:
             self._inputs, self._labels = data.tensors
@@ -242,36 +264,44 @@ class _Source:
             raise UnbatchableError
         if input_steps and self._inputs.ndim != 4:
             raise UnbatchableError
-        for step in label_steps:
-            if not (isinstance(step, partial) and step.func is lookup and isinstance(step.args[0], list)):
-                raise UnbatchableError
+        if not all(map(_is_table_lookup, label_steps)):
+            raise UnbatchableError
         self._label_tables = [torch.tensor(step.args[0]) for step in label_steps]
-        self._resident: dict[torch.device, Tensor] = {}
+        self._inputs_by_device: dict[torch.device, Tensor] = {}
+        # For the id of each permutation, its row in the table of pixel orders.
         self._permutations: dict[int, int] = {}
-        self._orders = torch.empty(0, self._inputs[0].numel(), dtype=torch.long)
+        self._pixel_orders = torch.empty(0, self._inputs[0].numel(), dtype=torch.long)
 
     def offset_for(self, permutation: Any) -> int:
-        """Where the copy with this ``PixelsPermutation``, if any, begins."""
+        """The position at which the copy with this ``PixelsPermutation`` begins, or 0 for None."""
         if permutation is None:
             return 0
         if self._pillow:
             raise UnbatchableError
         if id(permutation) not in self._permutations:
-            self._permutations[id(permutation)] = len(self._orders)
-            self._orders = torch.cat([self._orders, torch.as_tensor(permutation.permutation)[None]])
+            self._permutations[id(permutation)] = len(self._pixel_orders)
+            order = torch.as_tensor(permutation.permutation)
+            self._pixel_orders = torch.cat([self._pixel_orders, order[None]])
         return self._permutations[id(permutation)] * len(self._inputs)
 
     def __call__(self, positions: Tensor, device: torch.device) -> list[Tensor]:
-        if device not in self._resident:
-            fits = self._inputs.nbytes <= RESIDENT_BYTES
-            self._resident[device] = self._inputs.to(device) if fits else self._inputs
-        inputs, rows = self._resident[device], positions % len(self._inputs)
-        x, y = inputs.index_select(0, rows.to(inputs.device)), self._labels[rows]
-        if len(self._orders):
-            orders = self._orders.index_select(0, positions // len(inputs))
+        if device not in self._inputs_by_device:
+            fits = self._inputs.nbytes <= MAX_DEVICE_BYTES
+            self._inputs_by_device[device] = self._inputs.to(device) if fits else self._inputs
+        inputs = self._inputs_by_device[device]
+        rows = positions % len(inputs)
+        x = inputs.index_select(0, rows.to(inputs.device))
+        y = self._labels[rows]
+        if len(self._pixel_orders):
+            orders = self._pixel_orders.index_select(0, positions // len(inputs))
             x = x.flatten(1).gather(1, orders.to(x.device)).view(x.shape)
         for transform in self._steps:
             x = transform(x)
         for table in self._label_tables:
             y = table[y]
         return [x.contiguous(), y]
+
+
+def _is_table_lookup(transform: Any) -> bool:
+    """Whether this is the transform with which Avalanche renumbers classes."""
+    return isinstance(transform, partial) and transform.func is lookup and isinstance(transform.args[0], list)

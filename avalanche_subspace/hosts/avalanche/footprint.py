@@ -1,4 +1,4 @@
-"""The bytes that a strategy keeps from one experience to the next, besides its model and its optimiser."""
+"""Counting the bytes that a strategy stores between experiences, besides its model and its optimiser."""
 
 import io
 from typing import Any
@@ -16,46 +16,91 @@ from torch.optim import Optimizer
 from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.heads.scoring import StatisticsHead
 
-_OF_A_STEP = ("model", "adapted_dataset", "dataloader", "mbatch", "mb_output", "loss", "_exemplars")
+# The model, what belongs to a single step, and the data sets that ``replay_memory`` takes its exemplars from.
+_UNCOUNTED_ATTRIBUTES = (
+    "model",
+    "adapted_dataset",
+    "dataloader",
+    "mbatch",
+    "mb_output",
+    "loss",
+    "_exemplars",
+)
+# As a persistent id, anything but None keeps the pickler from looking inside an object.
+_SKIP = 0
 
 
 def stored_bytes(strategy: Any, dataset: Any) -> int:
-    """Whatever a checkpoint would hold is counted. ``dataset`` shows the size of a sample."""
-    model, sizes = strategy.model, dict[int, tuple[int, Any]]()
+    """The size of the tensors and samples that a checkpoint of ``strategy`` would hold.
+
+    Of the model, only the buffers of heads that store class statistics count. A stored sample counts with
+    the size that one of ``dataset`` has before its transforms.
+    """
     with private_randomness(0):
-        shape, of_sample = getattr(dataset[0][0], "shape", None), _bytes_of_input(dataset)
-    heads = (module for module in model.modules() if isinstance(module, NCMClassifier | StatisticsHead))
-    own = set(map(id, (*model.modules(), *model.parameters())))
-    own_memory = {tensor.data_ptr() for tensor in model.state_dict().values() if isinstance(tensor, Tensor)}
-
-    class Counter(dill.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if id(value) in own or isinstance(value, Optimizer | EvaluationPlugin | CLExperience):
-                return 0
-            if type(value).__name__.endswith("DataLoader"):  # It reads a memory that is counted elsewhere.
-                return 0
-            if isinstance(value, AvalancheDataset):
-                extras = value[0][2:] if len(value) else ()
-                each = of_sample + sum(x.nbytes for x in extras if isinstance(x, Tensor) and x.ndim)
-                sizes[id(value)] = len(value) * each, value
-            elif isinstance(value, Tensor) and value.data_ptr() not in own_memory:
-                are_samples = value.shape[1:] == shape and value.ndim > 2 and not value.requires_grad
-                sizes[value.data_ptr()] = len(value) * of_sample if are_samples else value.nbytes, value
-            return 0 if isinstance(value, AvalancheDataset | Tensor) else None
-
-    kept = [value for key, value in strategy.__getstate__().items() if key not in _OF_A_STEP]
+        sample_shape = getattr(dataset[0][0], "shape", None)
+        sample_bytes = _bytes_of_input(dataset)
+    counter = _ByteCounter(strategy, sample_shape, sample_bytes)
+    state = [value for key, value in strategy.__getstate__().items() if key not in _UNCOUNTED_ATTRIBUTES]
     with private_randomness(0):
         memory = strategy.replay_memory() if hasattr(strategy, "_exemplars") else None
-        own.add(id(strategy))
-        Counter(io.BytesIO(), byref=True).dump([kept, memory])
-    return sum(size for size, _ in sizes.values()) + sum(b.nbytes for head in heads for b in head.buffers())
+        counter.dump([state, memory])
+    heads = [
+        module for module in strategy.model.modules() if isinstance(module, NCMClassifier | StatisticsHead)
+    ]
+    return counter.total() + sum(buffer.nbytes for head in heads for buffer in head.buffers())
+
+
+class _ByteCounter(dill.Pickler):
+    """A pickler that only walks an object graph, and adds up the tensors and data sets that it meets."""
+
+    def __init__(self, strategy: Any, sample_shape: Any, sample_bytes: int) -> None:
+        super().__init__(io.BytesIO(), byref=True)
+        model = strategy.model
+        self._sample_shape = sample_shape
+        self._sample_bytes = sample_bytes
+        self._skipped_ids = set(map(id, (strategy, *model.modules(), *model.parameters())))
+        self._model_addresses = {t.data_ptr() for t in model.state_dict().values() if isinstance(t, Tensor)}
+        # Sizes by address. Each object is kept alive beside its size, so that its address is not reused.
+        self._sizes: dict[int, tuple[int, Any]] = {}
+
+    def total(self) -> int:
+        return sum(size for size, _ in self._sizes.values())
+
+    def persistent_id(self, value: Any) -> Any:
+        if id(value) in self._skipped_ids or isinstance(value, Optimizer | EvaluationPlugin | CLExperience):
+            return _SKIP
+        if type(value).__name__.endswith("DataLoader"):  # The memory that it reads is counted elsewhere.
+            return _SKIP
+        if isinstance(value, AvalancheDataset):
+            self._sizes[id(value)] = (self._dataset_bytes(value), value)
+            return _SKIP
+        if isinstance(value, Tensor):
+            if value.data_ptr() not in self._model_addresses:
+                self._sizes[value.data_ptr()] = (self._tensor_bytes(value), value)
+            return _SKIP
+        return None
+
+    def _dataset_bytes(self, dataset: Any) -> int:
+        # A sample may carry further tensors after its input and label, such as stored logits.
+        extras = dataset[0][2:] if len(dataset) else ()
+        extra_bytes = sum(extra.nbytes for extra in extras if isinstance(extra, Tensor) and extra.ndim)
+        return len(dataset) * (self._sample_bytes + extra_bytes)
+
+    def _tensor_bytes(self, tensor: Tensor) -> int:
+        holds_samples = (
+            tensor.shape[1:] == self._sample_shape and tensor.ndim > 2 and not tensor.requires_grad
+        )
+        return len(tensor) * self._sample_bytes if holds_samples else tensor.nbytes
 
 
 def _bytes_of_input(dataset: Any) -> int:
-    """Before the transforms. Real numbers that were made from bytes count as those."""
+    """The size of one input before its transforms. Floats that are multiples of 1 / 255 count as bytes."""
     raw = dataset.replace_current_transform_group(None)[0][0]
-    values = np.asarray(raw.float() if isinstance(raw, Tensor) and raw.dtype == torch.bfloat16 else raw)
-    is_from_bytes = values.dtype.kind == "f" and np.allclose(
-        (values * 255).round().clip(0, 255), values * 255, atol=1e-3
-    )
-    return values.size if is_from_bytes else values.nbytes
+    if isinstance(raw, Tensor) and raw.dtype == torch.bfloat16:  # NumPy has no such type.
+        raw = raw.float()
+    values = np.asarray(raw)
+    if values.dtype.kind == "f":
+        levels = values * 255
+        if np.allclose(levels.round().clip(0, 255), levels, atol=1e-3):
+            return values.size
+    return values.nbytes

@@ -1,4 +1,4 @@
-"""The model that gives a strategy's predictions. Some strategies keep their last step outside ``model``."""
+"""Assembling the module that gives a strategy's predictions, where its last step lies outside its model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,21 @@ from avalanche_subspace.heads.scoring import Prototypes, Rescored
 
 
 def scored_model(strategy: Any, read: Callable[[Any], Any] = lambda value: value) -> nn.Module:
-    """The strategy may be the inert form of a stored one, whose parts ``read`` brings to life."""
+    """The strategy's model, followed by its nearest-mean classifier, BiC's bias layer or CoPE's prototypes.
+
+    ``strategy`` may also be a placeholder from the restricted unpickler. ``read`` then turns each part that
+    is needed into the real object.
+    """
     model = read(strategy.model)
     if getattr(strategy, "evaluation", None) == "nearest_mean":
         model = Rescored(model, Prototypes(strategy._class_means, model.class_ids), on_features=True)
     for plugin in strategy.plugins:
         if getattr(plugin, "bias_layer", None) is not None and not plugin.is_first_experience:  # BiC
             model = Rescored(model, read(plugin.bias_layer))
-        elif prototypes := read(getattr(plugin, "p_mem", None)):  # CoPE
-            model = Rescored(
-                model, Prototypes(torch.cat(list(prototypes.values())), torch.tensor(list(prototypes)))
-            )
+            continue
+        prototypes = read(getattr(plugin, "p_mem", None))
+        if prototypes:  # CoPE
+            vectors = torch.cat(list(prototypes.values()))
+            class_ids = torch.tensor(list(prototypes))
+            model = Rescored(model, Prototypes(vectors, class_ids))
     return model

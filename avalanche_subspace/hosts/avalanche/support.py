@@ -1,4 +1,4 @@
-"""Which of Avalanche's strategies a plugin cannot serve, and why."""
+"""Which of Avalanche's strategies this package's plugins cannot work with, and why."""
 
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -13,17 +13,17 @@ from avalanche_subspace.hosts.avalanche.strategy import Strategy
 
 
 class Need(Enum):
-    """What a plugin asks of a strategy."""
+    """What a plugin requires of a strategy."""
 
-    STEPS = auto()
-    SEVERAL_EXPERIENCES = auto()
-    ONE_MODEL = auto()
-    FREE_WEIGHTS = auto()
-    CLASS_SCORES = auto()
-    OWN_PREDICTIONS = auto()
+    STEPS = auto()  # The weights change through ordinary optimiser steps, with Avalanche's hooks around them.
+    SEVERAL_EXPERIENCES = auto()  # The experiences are trained one after another.
+    ONE_MODEL = auto()  # Each experience continues from the weights that the last one ended with.
+    FREE_WEIGHTS = auto()  # The plugin may move any trainable weight.
+    CLASS_SCORES = auto()  # The model is trained to map inputs to class scores.
+    OWN_PREDICTIONS = auto()  # The model's outputs are the predictions, with no further step.
 
 
-# For a strategy or one of its plugins: the needs that it cannot meet, and the reason.
+# Each row has a type of strategy or plugin, the needs that it cannot meet, and the reason.
 _LIMITS: list[tuple[Any, set[Need], str]] = [
     (SupervisedMetaLearningTemplate, {Need.STEPS}, "updates the weights in inner and outer loops of its own"),
     (supervised.StreamingLDA, set(Need), "takes no gradient steps"),
@@ -43,6 +43,7 @@ _LIMITS: list[tuple[Any, set[Need], str]] = [
 
 
 def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]) -> None:
+    """Raise a ValueError if the strategy or one of its plugins cannot meet the ``needs`` of ``plugin``."""
     if DistributedHelper.is_distributed and DistributedHelper.world_size > 1:
         raise ValueError(
             f"{type(plugin).__name__} cannot work in Avalanche's distributed mode, which does not keep the "
@@ -54,7 +55,8 @@ def refuse_unsupported(strategy: Strategy, plugin: object, needs: Iterable[Need]
             f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which trains only once."
         )
     for kind, unmet, reason in _LIMITS:
-        if not unmet.isdisjoint(needs) and any(isinstance(x, kind) for x in (strategy, *strategy.plugins)):
+        is_in_use = any(isinstance(part, kind) for part in (strategy, *strategy.plugins))
+        if is_in_use and not unmet.isdisjoint(needs):
             raise ValueError(
                 f"{type(plugin).__name__} cannot work with {type(strategy).__name__}, which {reason}."
             )

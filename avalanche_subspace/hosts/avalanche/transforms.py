@@ -16,7 +16,7 @@ BatchTransform = Callable[[Tensor], Tensor]
 
 
 class UnbatchableError(Exception):
-    """The data has no whole-batch equivalent that we know, so it is read sample by sample."""
+    """The data set or a transform has no known whole-batch equivalent, so it is read sample by sample."""
 
 
 def to_unit_range(images: Tensor) -> Tensor:
@@ -24,9 +24,9 @@ def to_unit_range(images: Tensor) -> Tensor:
 
 
 def batched(steps: Sequence[Any], *, pillow: bool) -> list[BatchTransform]:
-    """The equivalents of ``steps`` on N × C × H × W tensors.
+    """Convert torchvision transforms to equivalents on N × C × H × W tensors, or raise ``UnbatchableError``.
 
-    ``pillow`` says that the originals start from Pillow images, for which uint8 tensors stand in.
+    ``pillow`` says that the originals take Pillow images. The equivalents then take uint8 tensors.
     """
     result: list[BatchTransform] = []
     for step in steps:
@@ -74,6 +74,8 @@ def _flip(probability: float, images: Tensor) -> Tensor:
 
 
 def _crop(size: Sequence[int], padding: int, images: Tensor) -> Tensor:
+    # A view of every possible crop, indexed by its top left corner.
     windows = F.pad(images, (padding,) * 4).unfold(2, size[0], 1).unfold(3, size[1], 1)
-    top, left = (torch.randint(choices, (len(images),)) for choices in windows.shape[2:4])
+    top = torch.randint(windows.shape[2], (len(images),))
+    left = torch.randint(windows.shape[3], (len(images),))
     return windows[torch.arange(len(images)), :, top, left].contiguous()
