@@ -12,21 +12,26 @@ from avalanche_subspace.models.incremental import Outputs
 from avalanche_subspace.strategies import losses
 from avalanche_subspace.strategies.base import ExemplarStrategy
 
+# The learning rate that the warm-up starts from in the published code.
 WARMUP_START_LR = 1e-6
 
 
 class DyTox(ExemplarStrategy):
     """Replay with a task token and a head for each experience, for a ``DyToxTransformer``.
 
-    Each experience starts the optimiser afresh, warms up to its rate, and lowers it along a cosine.
-    The defaults are those for CIFAR-100. It also takes ``ExemplarStrategy``'s arguments.
+    The loss is (1 − γ) · BCE + γ · distillation + divergence_weight · divergence, where γ is the fraction
+    of the classes that are old. Each experience resets the optimiser, warms up to its learning rate, and
+    lowers it along a cosine. The defaults are those for CIFAR-100. The other arguments are those of
+    ``ExemplarStrategy``.
 
     Args:
-        warmup_epochs: the epochs in which the rate rises.
-        final_lr: where the cosine ends.
-        divergence_weight: the weight of the head that tells the new classes from all old ones.
-        repeats: an epoch has this share of the images, each augmented this many times.
-        finetune_lr: the constant rate of the finetune, which trains the task block, tokens and heads.
+        warmup_epochs: the epochs in which the learning rate rises.
+        final_lr: the learning rate at the end of the cosine.
+        divergence_weight: the weight of the loss of an extra head, which tells the new classes apart from
+            each other and from all old ones together.
+        repeats: repeated augmentation. An epoch has 1 / repeats of the images, each this many times.
+        finetune_lr: the constant learning rate of the finetuning, which trains the task-attention block,
+            the tokens and the heads.
     """
 
     _NETWORK = DyToxTransformer
@@ -46,22 +51,27 @@ class DyTox(ExemplarStrategy):
         check_counts(repeats=repeats)
         check_range(0, final_lr=final_lr, divergence_weight=divergence_weight, finetune_lr=finetune_lr)
         super().__init__(**kwargs)
-        if warmup_epochs >= (epochs := min(self.first_epochs, self.train_epochs)):
+        epochs = min(self.first_epochs, self.train_epochs)
+        if warmup_epochs >= epochs:
             raise ValueError(
                 f"warmup_epochs={warmup_epochs} must be fewer than the {epochs} of an experience"
             )
-        self.warmup_epochs, self.final_lr, self.repeats = warmup_epochs, final_lr, repeats
-        self.divergence_weight, self.finetune_lr = divergence_weight, finetune_lr
+        self.warmup_epochs = warmup_epochs
+        self.final_lr = final_lr
+        self.repeats = repeats
+        self.divergence_weight = divergence_weight
+        self.finetune_lr = finetune_lr
 
     def make_train_dataloader(self, num_workers: int | None = None, **kwargs: Any) -> None:
         super().make_train_dataloader(num_workers, **kwargs)
         self.dataloader.repeats = self.repeats
 
     def criterion(self) -> Tensor:
-        return super().criterion() * (1 - self._old_share if self.is_training else 1)
+        loss = super().criterion()
+        return loss * (1 - self._old_class_fraction) if self.is_training else loss
 
     @property
-    def _old_share(self) -> float:
+    def _old_class_fraction(self) -> float:
         return 1 - len(self._classes_in_progress) / len(self.model.class_ids)
 
     def _prepare_new_classes(self) -> None:
@@ -75,11 +85,14 @@ class DyTox(ExemplarStrategy):
         return losses.one_hot_bce(scores, columns)
 
     def _distillation(self, outputs: Outputs, teacher: Outputs, labels: Tensor) -> Tensor:
-        # Output 0 stands for all old classes.
-        targets = (self.model.columns(labels) - teacher.scores.shape[1] + 1).clamp(min=0)
-        newest = outputs.features[:, teacher.features.shape[1] :]
-        divergence = self.divergence_weight * losses.one_hot_bce(self.model.divergence_head(newest), targets)
-        return self._old_share * losses.softmax_distillation(outputs.scores, teacher.scores) + divergence
+        # The divergence head's output 0 stands for all old classes, and the others for the new ones.
+        old_class_count = teacher.scores.shape[1]
+        targets = (self.model.columns(labels) - old_class_count + 1).clamp(min=0)
+        newest_embedding = outputs.features[:, teacher.features.shape[1] :]
+        divergence_logits = self.model.divergence_head(newest_embedding)
+        divergence = self.divergence_weight * losses.one_hot_bce(divergence_logits, targets)
+        distillation = self._old_class_fraction * losses.softmax_distillation(outputs.scores, teacher.scores)
+        return distillation + divergence
 
     def _learning_rate(self, peak: float) -> float:
         if self.epochs_done < self.warmup_epochs:
@@ -87,8 +100,8 @@ class DyTox(ExemplarStrategy):
         cosine = (1 + math.cos(math.pi * self.epochs_done / self.main_epochs)) / 2
         return self.final_lr + (peak - self.final_lr) * cosine
 
-    def _fixed_in_training(self) -> Iterable[Tensor]:
+    def _frozen_parameters(self) -> Iterable[Tensor]:
         return [*list(self.model.tokens)[:-1], *self.model.heads[:-1].parameters()]
 
-    def _finetuned(self) -> Iterable[Tensor]:
+    def _finetuned_parameters(self) -> Iterable[Tensor]:
         return [*self.model.task_block.parameters(), *self.model.tokens, *self.model.heads.parameters()]

@@ -1,4 +1,4 @@
-"""A strategy that can stop after any epoch, be saved, and go on."""
+"""A strategy that can stop after any epoch, be saved, and resume."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,10 +15,13 @@ from avalanche_subspace.hosts.avalanche.labels import class_ids
 
 
 class ResumableStrategy(SupervisedTemplate):
-    """Plugins see one unbroken experience, however many calls it takes.
+    """A strategy that can train one experience over several calls, with checkpoints in between.
+
+    Plugins see one unbroken experience: the hooks that open and close it run once, however many calls it
+    takes.
 
     Attributes:
-        epochs_done: those finished of the experience in progress, and 0 between experiences.
+        epochs_done: the finished epochs of the experience in progress, and 0 between experiences.
     """
 
     model: Any
@@ -28,12 +31,12 @@ class ResumableStrategy(SupervisedTemplate):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.epochs_done = 0
-        self._classes_in_progress: list[int] = []
+        self._classes_in_progress: list[int] = []  # Empty between experiences.
         self._epochs_allowed: int | None = None
         self._state_version = STATE_VERSION
 
     def train_for(self, experience: Any, epochs: int, **kwargs: Any) -> bool:
-        """Like ``train``, but stop after ``epochs`` more. Returns whether the experience is finished."""
+        """Like ``train``, but for at most ``epochs`` epochs. Return whether the experience is finished."""
         check_counts(epochs=epochs)
         self._epochs_allowed = epochs
         try:
@@ -51,6 +54,7 @@ class ResumableStrategy(SupervisedTemplate):
         super()._before_training_exp(**kwargs)
 
     def epoch_count(self) -> int:
+        """The total number of epochs of the experience in progress."""
         raise NotImplementedError
 
     def _run_epoch(self, **kwargs: Any) -> None:
@@ -81,7 +85,8 @@ class ResumableStrategy(SupervisedTemplate):
     def _after_training_exp(self, **kwargs: Any) -> None:
         if self.epochs_done >= self.epoch_count():
             self._end_experience(**kwargs)
-            self.epochs_done, self._classes_in_progress = 0, []
+            self.epochs_done = 0
+            self._classes_in_progress = []
 
     def _after_training(self, **kwargs: Any) -> None:
         if not self._classes_in_progress:
@@ -95,6 +100,8 @@ class ResumableStrategy(SupervisedTemplate):
 
 
 class AfterTrainingExp(SupervisedPlugin):
+    """A plugin that calls ``action`` at the end of each experience."""
+
     def __init__(self, action: Callable[[], None]) -> None:
         super().__init__()
         self._action = action
@@ -105,7 +112,7 @@ class AfterTrainingExp(SupervisedPlugin):
 
 @contextmanager
 def without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """An optimiser then skips them, weight decay included."""
+    """Freeze ``parameters`` temporarily, so that an optimiser skips them, weight decay included."""
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     try:
         for parameter in trainable:

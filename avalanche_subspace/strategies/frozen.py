@@ -1,4 +1,4 @@
-"""Avalanche's three classifiers from statistics, as strategies that freeze the features."""
+"""Baselines that freeze the features and classify by class statistics: NCM, FeCAM and streaming LDA."""
 
 from typing import Any
 
@@ -14,18 +14,29 @@ from avalanche_subspace.strategies.loading import Batches
 
 
 class FrozenNetwork(nn.Module):
+    """A feature extractor that predicts with ``classifier`` until ``head`` has statistics, then with that."""
+
     def __init__(self, features: nn.Module, classifier: nn.Module, head: ClassMeans) -> None:
         super().__init__()
-        self.features, self.classifier, self.head = features, classifier, head
+        self.features = features
+        self.classifier = classifier
+        self.head = head
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.classifier(features := self.features(x))
-        # As wide as the classifier, so that classes still to come have a loss.
-        return self.head(features, logits.shape[1]) if len(self.head.counts) else logits
+        features = self.features(x)
+        logits = self.classifier(features)
+        if not len(self.head.counts):
+            return logits
+        # The scores are as wide as the classifier's, so that the loss is defined for future classes too.
+        return self.head(features, logits.shape[1])
 
 
 class FrozenStrategy(Naive):
-    """It trains the first experience as usual, unless the features are frozen already, and no later one."""
+    """A strategy that trains by gradient descent on the first experience only, and then freezes the features.
+
+    Every experience adds to the class statistics in ``head``. If the features are frozen from the start,
+    the first experience takes no gradient steps either.
+    """
 
     trains_once = True
 
@@ -34,13 +45,14 @@ class FrozenStrategy(Naive):
     ) -> None:
         if isinstance(classifier, MultiTaskModule):
             raise ValueError(
-                f"{type(self).__name__} is for new classes on one head, and this model has task heads"
+                f"{type(self).__name__} is for class-incremental learning, and this model has task heads"
             )
         super().__init__(model=FrozenNetwork(feature_extractor, classifier, head), **kwargs)
 
     def _train_exp(self, experience: Any, eval_streams: Any = None, **kwargs: Any) -> None:
         model = self.model
-        if not len(model.head.counts) and any(p.requires_grad for p in model.features.parameters()):
+        is_first_experience = not len(model.head.counts)
+        if is_first_experience and any(p.requires_grad for p in model.features.parameters()):
             super()._train_exp(experience, eval_streams, **kwargs)
         batches = Batches(experience.dataset.eval(), self.eval_mb_size, self.device, shuffle=True)
         with torch.no_grad(), evaluation_mode(model.features), private_randomness(0):
@@ -51,7 +63,7 @@ class NearestMean(FrozenStrategy):
     """Freeze the features after the first experience, and predict the class with the nearest mean.
 
     The predictions are those of Avalanche's ``NCMClassifier``, among the classes that have been seen. The
-    other arguments are those of ``Naive``. The runner splits a model into the two parts.
+    model is given in two parts, which the runner makes by splitting it. The other arguments are ``Naive``'s.
     """
 
     def __init__(self, *, feature_extractor: nn.Module, classifier: nn.Module, **kwargs: Any) -> None:
@@ -61,12 +73,13 @@ class NearestMean(FrozenStrategy):
 
 
 class FeCAM(FrozenStrategy):
-    """As ``NearestMean``, with Avalanche's ``FeCAMClassifier`` (Goswami et al., 2023), which has each class's
-    covariance.
+    """Like ``NearestMean``, but by Mahalanobis distance with each class's covariance (Goswami et al., 2023).
+
+    The predictions are those of Avalanche's ``FeCAMClassifier``.
 
     Args:
-        power: that of Tukey's transform of the features. 1 leaves them as they are.
-        shrinkage: both of that classifier's shrinkages.
+        power: the exponent of Tukey's transform of the features. 1 leaves them as they are.
+        shrinkage: the value of that classifier's ``shrink1`` and ``shrink2``.
     """
 
     def __init__(
@@ -84,12 +97,14 @@ class FeCAM(FrozenStrategy):
 
 
 class StreamingLDA(FrozenStrategy):
-    """As ``NearestMean``, with the shared covariance of Avalanche's ``StreamingLDA`` (Hayes and Kanan, 2020).
+    """Like ``NearestMean``, but with one covariance that all classes share (Hayes and Kanan, 2020).
+
+    The predictions are those of Avalanche's ``StreamingLDA``.
 
     Args:
-        shrinkage_param: the identity's share in the covariance.
-        input_size: not needed. If it is given, it must be the number of features.
-        num_classes: not needed. If it is given, no class id may reach it.
+        shrinkage_param: the weight of the identity in the shrunk covariance.
+        input_size: optional. If it is given, it must be the number of features.
+        num_classes: optional. If it is given, every class id must be below it.
     """
 
     def __init__(

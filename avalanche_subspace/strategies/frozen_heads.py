@@ -1,4 +1,8 @@
-"""The classifiers of the frozen baselines: Avalanche's arithmetic, without its faults."""
+"""The classifiers of the frozen baselines.
+
+They give the scores of Avalanche's own classifiers. Unlike those, they also handle gaps in the class ids,
+classes with one sample, and negative features.
+"""
 
 from collections.abc import Iterator
 
@@ -13,7 +17,11 @@ from avalanche_subspace.heads.scoring import StatisticsHead, by_class_id
 
 
 class ClassMeans(StatisticsHead):
-    """Only the classes with a count can be predicted."""
+    """The nearest-class-mean classifier, and the base class of the other two.
+
+    The score of class c is −‖f̂ − μ̂_c‖, where μ_c is the mean of its unit features and a hat means unit
+    length. A class without samples is never predicted.
+    """
 
     counts: Tensor
     means: Tensor
@@ -24,19 +32,21 @@ class ClassMeans(StatisticsHead):
         self.register_buffer("means", torch.zeros(0, 0))
 
     def forward(self, features: Tensor, width: int = 0) -> Tensor:
+        """The scores by class id, in at least ``width`` columns."""
         seen = self.counts.nonzero()[:, 0]
         return by_class_id(self._scores(features, seen), seen, max(width, len(self.counts)))
 
     def learn(self, batches: Iterator[tuple[Tensor, Tensor]]) -> None:
+        """Add batches of features and labels to the statistics."""
         for features, labels in batches:
             self.counts = zero_padded(self.counts, [max(len(self.counts), int(labels.max()) + 1)])
             self.means = zero_padded(self.means, (len(self.counts), features.shape[1]))
             self._add(features, labels)
 
     def _add(self, features: Tensor, labels: Tensor) -> None:
-        self._average(F.normalize(features, dim=1), labels)
+        self._update_means(F.normalize(features, dim=1), labels)
 
-    def _average(self, features: Tensor, labels: Tensor) -> None:
+    def _update_means(self, features: Tensor, labels: Tensor) -> None:
         self.counts += labels.bincount(minlength=len(self.counts))
         self.means.index_add_(0, labels, (features - self.means[labels]) / self.counts[labels, None])
 
@@ -45,14 +55,21 @@ class ClassMeans(StatisticsHead):
 
 
 class SharedCovariance(ClassMeans):
-    """It has the attributes that the methods of Avalanche's ``StreamingLDA`` work on."""
+    """The streaming LDA classifier, with one covariance Σ for all classes.
+
+    The score of class c is f · Λ μ_c − μ_c · Λ μ_c / 2, where Λ = ((1 − shrinkage) Σ + shrinkage I)⁻¹.
+
+    Avalanche's ``StreamingLDA.fit`` updates the statistics, so this class has the attributes that it uses:
+    ``Sigma``, ``muK``, ``cK``, ``num_updates`` and ``streaming_update_sigma``.
+    """
 
     Sigma: Tensor
     streaming_update_sigma = True
 
     def __init__(self, shrinkage: float) -> None:
         super().__init__()
-        self.shrinkage, self.num_updates = shrinkage, 0
+        self.shrinkage = shrinkage
+        self.num_updates = 0
         self.register_buffer("Sigma", torch.zeros(1, 1))
 
     muK = property(lambda self: self.means)
@@ -63,54 +80,68 @@ class SharedCovariance(ClassMeans):
             supervised.StreamingLDA.fit(self, row, label)
 
     def _scores(self, features: Tensor, seen: Tensor) -> Tensor:
-        covariance = (1 - self.shrinkage) * to_float64(self.Sigma) + self.shrinkage * torch.eye(
-            len(self.Sigma)
-        )
-        weights = cast_like(torch.linalg.solve(covariance, to_float64(self.means[seen].T)), features)
-        return features @ weights - (self.means[seen].T * weights).sum(dim=0) / 2
+        identity = torch.eye(len(self.Sigma))
+        covariance = (1 - self.shrinkage) * to_float64(self.Sigma) + self.shrinkage * identity
+        means = self.means[seen].T
+        weights = cast_like(torch.linalg.solve(covariance, to_float64(means)), features)
+        return features @ weights - (means * weights).sum(dim=0) / 2
 
 
 class OwnCovariances(ClassMeans):
-    """A class without a sound covariance, as with one sample, has the identity, and the power keeps a
-    feature's sign.
+    """The FeCAM classifier: −(f̂ − μ̂_c) · Σ_c⁻¹ (f̂ − μ̂_c), with a shrunk covariance Σ_c for each class.
+
+    Features first go through Tukey's transform, in a form that keeps their sign. A class whose covariance
+    is undefined or not positive definite, as with a single sample, uses the identity.
     """
 
     scatters: Tensor
 
     def __init__(self, power: float, shrinkage: float) -> None:
         super().__init__()
-        self.power, self.shrinkage = power, shrinkage
+        self.power = power
+        self.shrinkage = shrinkage
         self.register_buffer("scatters", torch.zeros(0, 0, 0))
-        self._precisions: dict[int, Tensor] = {}
+        self._precisions: dict[int, Tensor] = {}  # A cache of the inverse covariances.
 
-    def _transformed(self, features: Tensor) -> Tensor:
+    def _tukey_transform(self, features: Tensor) -> Tensor:
         return features.sign() * features.abs() ** self.power
 
     def _add(self, features: Tensor, labels: Tensor) -> None:
-        features, self._precisions = self._transformed(features), {}
+        """Update each class's scatter matrix by Σ (f − old mean) (f − new mean)ᵀ."""
+        features = self._tukey_transform(features)
+        self._precisions = {}
         if len(self.scatters) < len(self.means):
             self.scatters = zero_padded(self.scatters, (*self.means.shape, features.shape[1]))
-        before = features - self.means[labels]
-        self._average(features, labels)
+        from_old_means = features - self.means[labels]
+        self._update_means(features, labels)
         for label in labels.unique().tolist():
-            self.scatters[label] += before[labels == label].T @ (
-                features[labels == label] - self.means[label]
-            )
+            members = labels == label
+            self.scatters[label] += from_old_means[members].T @ (features[members] - self.means[label])
+
+    def _covariance(self, label: int) -> Tensor:
+        scatter = to_float64(self.scatters[label])
+        if self.counts[label] > 1:
+            # Avalanche normalises the result to a correlation matrix, so the scatter's scale does not matter.
+            fecam = FeCAMClassifier(shrink1=self.shrinkage, shrink2=self.shrinkage)
+            covariance = fecam.apply_cov_transforms({label: scatter})[label]
+            if _is_positive_definite(covariance):
+                return covariance
+        return torch.eye(len(scatter)).double()
 
     def _precision(self, label: int) -> Tensor:
         if label not in self._precisions:
-            scatter = to_float64(self.scatters[label])
-            shrink = FeCAMClassifier(shrink1=self.shrinkage, shrink2=self.shrinkage).apply_cov_transforms
-            covariance = shrink({0: scatter})[0] if self.counts[label] > 1 else scatter * torch.nan
-            covariance = covariance if _is_positive(covariance) else torch.eye(len(scatter)).double()
-            self._precisions[label] = cast_like(torch.linalg.inv(covariance), self.means)
+            self._precisions[label] = cast_like(torch.linalg.inv(self._covariance(label)), self.means)
         return self._precisions[label].to(self.means)
 
     def _scores(self, features: Tensor, seen: Tensor) -> Tensor:
-        features, means = F.normalize(self._transformed(features), dim=1), F.normalize(self.means, dim=1)
-        ways = ((features - means[label], self._precision(label)) for label in seen.tolist())
-        return -torch.stack([(way @ precision * way).sum(dim=1) for way, precision in ways], dim=1)
+        features = F.normalize(self._tukey_transform(features), dim=1)
+        means = F.normalize(self.means, dim=1)
+        distances = []
+        for label in seen.tolist():
+            delta = features - means[label]
+            distances.append((delta @ self._precision(label) * delta).sum(dim=1))
+        return -torch.stack(distances, dim=1)
 
 
-def _is_positive(matrix: Tensor) -> bool:
+def _is_positive_definite(matrix: Tensor) -> bool:
     return bool(matrix.isfinite().all()) and not torch.linalg.cholesky_ex(matrix).info

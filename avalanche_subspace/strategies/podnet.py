@@ -19,15 +19,16 @@ from avalanche_subspace.strategies.herding import cluster_centres
 class PODNet(ExemplarStrategy):
     """Replay with distillation of pooled feature maps, for a ``PODResNet``.
 
-    Each experience starts the optimiser afresh, and lowers its rate to 0 along a cosine. The
-    defaults are those for CIFAR-100. It also takes ``ExemplarStrategy``'s arguments.
+    The loss is NCA + √(all classes / new classes) · (flat_weight · POD-flat + spatial_weight · POD-spatial).
+    Each experience resets the optimiser, and lowers its learning rate to 0 along a cosine. The defaults are
+    those for CIFAR-100. The other arguments are those of ``ExemplarStrategy``.
 
     Args:
         flat_weight: the weight of the distillation of the final features.
-        spatial_weight: the weight of the distillation of the four maps.
-        margin: taken from the true class's score in the NCA loss. The published results have none.
+        spatial_weight: the weight of the distillation of the four feature maps.
+        margin: what the NCA loss subtracts from the true class's score. The published results have none.
         gradient_clamp: the bound on each element of the gradient.
-        finetune_lr: the constant rate of the finetune, which trains all proxies.
+        finetune_lr: the constant learning rate of the finetuning, which trains all proxies.
     """
 
     _NETWORK = PODResNet
@@ -45,8 +46,11 @@ class PODNet(ExemplarStrategy):
         check_range(0, flat_weight=flat_weight, spatial_weight=spatial_weight, margin=margin)
         check_range(0, gradient_clamp=gradient_clamp, finetune_lr=finetune_lr)
         super().__init__(**kwargs)
-        self.flat_weight, self.spatial_weight, self.margin = flat_weight, spatial_weight, margin
-        self.gradient_clamp, self.finetune_lr = gradient_clamp, finetune_lr
+        self.flat_weight = flat_weight
+        self.spatial_weight = spatial_weight
+        self.margin = margin
+        self.gradient_clamp = gradient_clamp
+        self.finetune_lr = finetune_lr
 
     def backward(self) -> None:
         super().backward()
@@ -54,8 +58,9 @@ class PODNet(ExemplarStrategy):
 
     @torch.no_grad()
     def _prepare_new_classes(self) -> None:
+        """Imprint the new proxies as k-means centres of their class, times the old proxies' mean norm."""
         *old, new = self.model.proxies
-        features, labels = self._features(self.experience.dataset.eval())
+        features, labels = self._extract_features(self.experience.dataset.eval())
         with private_randomness(derived_seed("imprinting", self.clock.train_exp_counter)):
             centres = [
                 cluster_centres(features[labels == label], self.model.proxies_per_class)
@@ -74,8 +79,8 @@ class PODNet(ExemplarStrategy):
     def _learning_rate(self, peak: float) -> float:
         return peak * (1 + math.cos(math.pi * self.epochs_done / self.main_epochs)) / 2
 
-    def _fixed_in_training(self) -> Iterable[Tensor]:
+    def _frozen_parameters(self) -> Iterable[Tensor]:
         return list(self.model.proxies)[:-1]
 
-    def _finetuned(self) -> Iterable[Tensor]:
+    def _finetuned_parameters(self) -> Iterable[Tensor]:
         return self.model.proxies
