@@ -51,7 +51,7 @@ def _all_in_full_precision(args: Iterable[Any]) -> bool:
     return bool(dtypes) and dtypes.isdisjoint((torch.float16, torch.bfloat16))
 
 
-def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
+def graph_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
     """Yield each node of the autograd graphs that computed ``tensors``, once."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen = {None}
@@ -63,8 +63,8 @@ def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
             pending.extend(earlier for earlier, _ in node.next_functions)
 
 
-def leaves_behind(tensors: Iterable[Tensor]) -> set[int]:
+def graph_leaves(tensors: Iterable[Tensor]) -> set[int]:
     """The ids of the leaf tensors, such as trainable parameters, that ``tensors`` depend on."""
     tensors = list(tensors)
-    behind = {id(node.variable) for node in nodes_behind(tensors) if hasattr(node, "variable")}
+    behind = {id(node.variable) for node in graph_nodes(tensors) if hasattr(node, "variable")}
     return behind | {id(tensor) for tensor in tensors if tensor.is_leaf}

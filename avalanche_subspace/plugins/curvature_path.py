@@ -36,4 +36,4 @@ class CurvaturePathPlugin(MethodPlugin[SequentialMerge]):
 
     METHOD = SequentialMerge
     MERGES = True
-    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
+    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.MOVABLE_WEIGHTS)

@@ -86,7 +86,7 @@ class EOPCPlugin(Plugin):
         True
     """
 
-    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
+    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.MOVABLE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(
         self,

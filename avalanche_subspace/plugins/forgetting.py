@@ -53,7 +53,7 @@ class ForgettingPlugin(Plugin):
     """
 
     READS_WEIGHTS = True
-    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS, Need.CLASS_SCORES)
+    NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.MOVABLE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(self, *, samples: int = 128, every: int = 50, rank: int | None = DEFAULT_RANK) -> None:
         super().__init__()

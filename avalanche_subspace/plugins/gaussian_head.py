@@ -52,7 +52,7 @@ class GaussianHeadPlugin(Plugin):
     """
 
     READS_WEIGHTS = True
-    NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OWN_PREDICTIONS)
+    NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OUTPUTS_ARE_PREDICTIONS)
 
     def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:
         super().__init__()

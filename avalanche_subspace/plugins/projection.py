@@ -28,7 +28,7 @@ class SubspaceProjectionPlugin(MethodPlugin[SubspaceProjection]):
     """
 
     METHOD = SubspaceProjection
-    NEEDS = (Need.STEPS, Need.SEVERAL_EXPERIENCES, Need.FREE_WEIGHTS)
+    NEEDS = (Need.STEPS, Need.SEVERAL_EXPERIENCES, Need.MOVABLE_WEIGHTS)
     parameters: list[str] | None
 
     @property

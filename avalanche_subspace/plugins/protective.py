@@ -20,7 +20,7 @@ ProtectiveMethodType = TypeVar("ProtectiveMethodType", bound=ProtectiveMethod[An
 class ProtectivePlugin(MethodPlugin[ProtectiveMethodType]):
     """Runs a ``ProtectiveMethod``, and offers that method's own calls."""
 
-    NEEDS = (Need.STEPS, Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.FREE_WEIGHTS)
+    NEEDS = (Need.STEPS, Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.MOVABLE_WEIGHTS)
     MEASURES_CURVATURE = True
 
     @property

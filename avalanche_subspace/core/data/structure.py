@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from avalanche_subspace.core.data.objective import Objective, Pass
 from avalanche_subspace.core.data.sampling import output_passes
-from avalanche_subspace.core.graphs import leaves_behind
+from avalanche_subspace.core.graphs import graph_leaves
 from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.core.weights import Weights
@@ -91,7 +91,7 @@ def _head_lists(weights: Weights, run: Pass) -> list[str]:
                 if name in started and module._parameters:  # A layer runs after the container.
                     del candidates[name]
             elif name in started and module in container.children():
-                upstream = leaves_behind(x for x in tree_leaves(inputs) if isinstance(x, Tensor))
+                upstream = graph_leaves(x for x in tree_leaves(inputs) if isinstance(x, Tensor))
                 if not upstream.isdisjoint(map(id, container.parameters())):  # One member feeds another.
                     del candidates[name]
             else:

@@ -15,7 +15,7 @@ from torch import Tensor
 from avalanche_subspace.core.data import outputs as logits
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.core.tensors import at_least_float32
-from avalanche_subspace.curvature.estimation.hooks import LayerCall, LayerHooks, gates_behind, open_gate
+from avalanche_subspace.curvature.estimation.hooks import LayerCall, LayerHooks, gate_nodes, open_gate
 from avalanche_subspace.curvature.estimation.moments import GradientMoments, InputMoments, Metric, Moments
 from avalanche_subspace.curvature.estimation.second_moment import SecondMoment
 from avalanche_subspace.curvature.factors import rank_for
@@ -112,7 +112,7 @@ class Accumulator:
         self._predictions += max(map(logits.count_predictions, outputs))
         self._outputs += sum(map(logits.count_outputs, outputs))
         self._fisher_trace += sum(map(logits.fisher_trace, outputs))
-        gates = gates_behind(outputs)
+        gates = gate_nodes(outputs)
         undecided: dict[object, Tensor] = {}
 
         def add_call(metric: Metric, call: LayerCall) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from avalanche_subspace.core import memory
 from avalanche_subspace.core.adapters import LoRA, selected_adapters
 from avalanche_subspace.core.data.objective import Passes
-from avalanche_subspace.core.graphs import leaves_behind
+from avalanche_subspace.core.graphs import graph_leaves
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.core.precision import full_precision
@@ -138,7 +138,7 @@ class Estimator:
             with hooked(layers) as hooks:
                 with torch.enable_grad():
                     outputs = own_passes[index]() if index < len(own_passes) else []
-                in_graph = leaves_behind(outputs)
+                in_graph = graph_leaves(outputs)
                 used_outside = {
                     name for name, layer in layers.items() if in_graph & set(map(id, layer.parameters))
                 }

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from avalanche_subspace.core.graphs import nodes_behind
+from avalanche_subspace.core.graphs import graph_nodes
 from avalanche_subspace.curvature.layers import LinearLayer
 
 
@@ -105,9 +105,9 @@ def hooked(layers: Mapping[str, LinearLayer]) -> Iterator[LayerHooks]:
         yield hooks
 
 
-def gates_behind(outputs: Sequence[Tensor]) -> list[Any]:
+def gate_nodes(outputs: Sequence[Tensor]) -> list[Any]:
     """The graph's nodes of ReLUs and max pooling, which give some positions a gradient of zero."""
-    return [node for node in nodes_behind(outputs) if node.name().startswith(("ReluBackward", "MaxPool"))]
+    return [node for node in graph_nodes(outputs) if node.name().startswith(("ReluBackward", "MaxPool"))]
 
 
 def open_gate(node: Any) -> None:

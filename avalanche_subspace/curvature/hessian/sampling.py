@@ -12,7 +12,7 @@ from torch import Tensor
 from avalanche_subspace.core import memory
 from avalanche_subspace.core.data.objective import Objective
 from avalanche_subspace.core.data.sampling import evenly_spaced, read_seeded
-from avalanche_subspace.core.graphs import leaves_behind
+from avalanche_subspace.core.graphs import graph_leaves
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.core.tensors import at_least_float32, flatten
 from avalanche_subspace.core.weights import Weights, are_initialised
@@ -98,9 +98,12 @@ class ObjectiveSampler(HessianSampler):
 class SamplerSettings(Protocol):
     """The settings that ``CurrentSampler`` reads from a method or plugin."""
 
-    k: int
-    samples: int
-    fast_kernels: bool
+    @property
+    def k(self) -> int: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def fast_kernels(self) -> bool: ...
 
 
 class CurrentSampler:
@@ -153,7 +156,7 @@ def _used_parameter_ids(objective: Objective, seed: int) -> set[int]:
         with torch.enable_grad():
             loss = objective.loss(samples.batch(rows))
         if loss.requires_grad:
-            used |= leaves_behind([loss])
+            used |= graph_leaves([loss])
     if not used:
         raise ValueError("The loss has no gradient in evaluation mode, which is where curvature is taken")
     return used

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from avalanche_subspace.core.data.loss_reduction import Kind
-from avalanche_subspace.core.graphs import FullGraphMode, nodes_behind
+from avalanche_subspace.core.graphs import FullGraphMode, graph_nodes
 from avalanche_subspace.core.precision import full_precision
 from avalanche_subspace.core.tensors import at_least_float32, flatten, unflatten
 from avalanche_subspace.curvature.hessian.kernels import FastKernels
@@ -87,7 +87,7 @@ class SecondOrderLoss:
         tolerance = max(CHECK_TOLERANCE, 10 * torch.finfo(self.parameters[0].dtype).eps)
         self.fast = False
         gradients = self.gradients(batch, 1.0, None)
-        if any("Error" in node.name() for node in nodes_behind(gradients)):
+        if any("Error" in node.name() for node in graph_nodes(gradients)):
             raise ValueError(
                 "The model or the loss has an operation marked once_differentiable, so it has no Hessian. "
                 "Write it with torch's own operations, or use the protection's Kronecker curvature."

@@ -18,9 +18,9 @@ class Need(Enum):
     STEPS = auto()  # The weights change through ordinary optimiser steps, with Avalanche's hooks around them.
     SEVERAL_EXPERIENCES = auto()  # The experiences are trained one after another.
     ONE_MODEL = auto()  # Each experience continues from the weights that the last one ended with.
-    FREE_WEIGHTS = auto()  # The plugin may move any trainable weight.
+    MOVABLE_WEIGHTS = auto()  # The plugin may move any trainable weight.
     CLASS_SCORES = auto()  # The model is trained to map inputs to class scores.
-    OWN_PREDICTIONS = auto()  # The model's outputs are the predictions, with no further step.
+    OUTPUTS_ARE_PREDICTIONS = auto()  # The model's outputs are the predictions, with no further step.
 
 
 # Each row has a type of strategy or plugin, the needs that it cannot meet, and the reason.
@@ -33,8 +33,12 @@ _LIMITS: list[tuple[Any, set[Need], str]] = [
     (supervised.JointTraining, {Need.SEVERAL_EXPERIENCES}, "trains on all experiences at once"),
     ((GDumbPlugin, FromScratchTrainingPlugin), {Need.ONE_MODEL}, "starts each experience from new weights"),
     (supervised.PNNStrategy, {Need.ONE_MODEL}, "trains new columns for each experience, and freezes the old"),
-    (supervised.PackNet, {Need.FREE_WEIGHTS, Need.OWN_PREDICTIONS}, "fixes single weights for each task"),
-    ((BiCPlugin, CoPEPlugin), {Need.OWN_PREDICTIONS}, "has a last step of its own in evaluation"),
+    (
+        supervised.PackNet,
+        {Need.MOVABLE_WEIGHTS, Need.OUTPUTS_ARE_PREDICTIONS},
+        "fixes single weights for each task",
+    ),
+    ((BiCPlugin, CoPEPlugin), {Need.OUTPUTS_ARE_PREDICTIONS}, "has a last step of its own in evaluation"),
     (supervised.AETraining, {Need.CLASS_SCORES}, "trains no classifier"),
     (supervised.VAETraining, {Need.CLASS_SCORES}, "trains no classifier"),
     (supervised.SCR, {Need.CLASS_SCORES}, "trains a projection and no class scores"),
