@@ -24,25 +24,30 @@ __all__ = ["ConsolidationCallback", "ProtectionCallback", "own_text"]
 
 # Trainer tells a callback neither when nor from where it resumes, but it does restore the optimiser's state.
 _STATE_KEY = "protection"
-_WRITTEN_AT_ONCE = 32
-# It stands where a chat template puts the words of the user.
-_MARK = "\ue000"
+# The number of texts that are generated in one batch.
+_GENERATION_BATCH = 32
+# A private-use character, which stands where a chat template puts the user's words.
+_PLACEHOLDER = "\ue000"
 # The name depends on the model and on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
-class _Callback(TrainerCallback):
+class _MethodCallback(TrainerCallback):
+    """Runs a protective method in Trainer, and keeps its state in Trainer's checkpoints."""
+
     _METHOD: ClassVar[Any]
 
     def __init__(self, keep: Iterable[Any] | Curvature, **settings: Any) -> None:
         self._METHOD(torch.nn.Identity(), **settings)  # Refuses a wrong setting at once.
-        self._keep, self._settings = keep, settings
+        self._keep = keep
+        self._settings = settings
         self._method: Any = None
         self._handle: Handle | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._detach()
-        model, optimizer = parts["model"], parts["optimizer"]
+        model = parts["model"]
+        optimizer = parts["optimizer"]
         is_new = self._method is None or self._method.weights.model is not Weights(model).model
         method = self._METHOD(model, **self._settings) if is_new else self._method
         self._handle = method.attach(optimizer)
@@ -69,7 +74,7 @@ class _Callback(TrainerCallback):
             self._handle.remove()
 
 
-class ConsolidationCallback(_Callback):
+class ConsolidationCallback(_MethodCallback):
     """Fine-tune with ``Consolidation``, keeping what the model does on ``keep``.
 
     The curvature is measured when training first begins, and is saved in Trainer's checkpoints. When training
@@ -100,7 +105,7 @@ class ConsolidationCallback(_Callback):
             self._detach()
 
 
-class ProtectionCallback(_Callback):
+class ProtectionCallback(_MethodCallback):
     """Fine-tune with ``Protection``. The arguments are as for ``ConsolidationCallback``.
 
     Examples:
@@ -150,44 +155,46 @@ def own_text(
     check_counts(samples=samples, length=length, batch_size=batch_size)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError("own_text needs a causal language model")
-    openings = list(islice(cycle(_openings(tokenizer, prompts)), samples))
-    longest = max(map(len, openings)) + length - 1
+    prompt_rows = list(islice(cycle(_prompt_tokens(tokenizer, prompts)), samples))
+    longest = max(map(len, prompt_rows)) + length - 1
     if longest > (limit := getattr(model.config, "max_position_embeddings", longest)):
         raise ValueError(
             f"length={length} and the prompt make {longest} tokens, more than the model's {limit} positions"
         )
     texts = []
     with evaluation_mode(model), private_randomness(seed):
-        for first in range(0, samples, _WRITTEN_AT_ONCE):
-            some = openings[first : first + _WRITTEN_AT_ONCE]
-            for opening, written in zip(some, _written(model, some, length - 1), strict=True):
-                if prompts and len(ends := (written == tokenizer.eos_token_id).nonzero()):
-                    written = written[: ends[0, 0] + 1]
-                tokens = torch.cat([opening, written])
+        for first in range(0, samples, _GENERATION_BATCH):
+            some = prompt_rows[first : first + _GENERATION_BATCH]
+            for prompt, answer in zip(some, _generate(model, some, length - 1), strict=True):
                 texts.append(
-                    (
-                        tokens,
-                        torch.cat([torch.full_like(opening, IGNORED_LABEL), written]) if prompts else tokens,
-                    )
+                    _with_labels(prompt, answer, tokenizer) if prompts else _unprompted(prompt, answer)
                 )
     return [_padded(texts[first : first + batch_size]) for first in range(0, samples, batch_size)]
 
 
-def _openings(tokenizer: Any, prompts: Sequence[Any] | None) -> list[Tensor]:
+def _with_labels(prompt: Tensor, answer: Tensor, tokenizer: Any) -> tuple[Tensor, Tensor]:
+    """The tokens up to the answer's end, and labels for the answer alone."""
+    ends = (answer == tokenizer.eos_token_id).nonzero()
+    if len(ends):
+        answer = answer[: ends[0, 0] + 1]
+    return torch.cat([prompt, answer]), torch.cat([torch.full_like(prompt, IGNORED_LABEL), answer])
+
+
+def _unprompted(start: Tensor, text: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens, each of which is its own label."""
+    tokens = torch.cat([start, text])
+    return tokens, tokens
+
+
+def _prompt_tokens(tokenizer: Any, prompts: Sequence[Any] | None) -> list[Tensor]:
+    """The tokens that each text begins with. Without prompts, those that come before a user's first word."""
     if prompts is not None and (isinstance(prompts, str) or not len(prompts)):
         raise ValueError("prompts must be a list with at least one text or conversation")
     if getattr(tokenizer, "chat_template", None):
-        chats = [
-            [{"role": "user", "content": each}] if isinstance(each, str) else each
-            for each in prompts or [_MARK]
-        ]
-        texts = [
-            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats
-        ]
-        rows = tokenizer(
-            [text.partition(_MARK)[0].rstrip(" ") if not prompts else text for text in texts],
-            add_special_tokens=False,
-        )["input_ids"]
+        texts = [_through_chat_template(tokenizer, prompt) for prompt in prompts or [_PLACEHOLDER]]
+        if not prompts:
+            texts = [text.partition(_PLACEHOLDER)[0].rstrip(" ") for text in texts]
+        rows = tokenizer(texts, add_special_tokens=False)["input_ids"]
     else:
         rows = tokenizer(list(prompts))["input_ids"] if prompts else [[]]
     first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -196,30 +203,36 @@ def _openings(tokenizer: Any, prompts: Sequence[Any] | None) -> list[Tensor]:
     return [torch.tensor(row or [first]) for row in rows]
 
 
-def _written(model: Any, openings: list[Tensor], count: int) -> Tensor:
-    mask = pad_sequence([torch.ones_like(each) for each in openings], True, padding_side="left").to(
-        model.device
-    )
-    tokens, is_padded = [pad_sequence(openings, True, padding_side="left").to(mask)], not mask.all()
+def _through_chat_template(tokenizer: Any, prompt: Any) -> str:
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+
+def _generate(model: Any, prompt_rows: list[Tensor], count: int) -> Tensor:
+    """Sample so many tokens after each prompt, ignoring the model's own generation settings."""
+    ones = [torch.ones_like(row) for row in prompt_rows]
+    mask = pad_sequence(ones, batch_first=True, padding_side="left").to(model.device)
+    tokens = [pad_sequence(prompt_rows, batch_first=True, padding_side="left").to(mask)]
+    is_padded = not mask.all()
+    base_model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    takes_positions = "position_ids" in inspect.signature(base_model.forward).parameters
     given: dict[str, Any] = {}
     for _ in with_progress(range(count), "Writing"):
         if is_padded:
             given["attention_mask"] = mask
-            if (
-                "position_ids"
-                in inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-            ):
-                given["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens[-1].shape[1] :]
+        if is_padded and takes_positions:
+            given["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens[-1].shape[1] :]
         output = model(input_ids=tokens[-1], use_cache=True, **given)
         tokens.append(torch.multinomial(output.logits[:, -1].float().softmax(dim=1), 1).to(mask))
         mask = torch.cat([mask, torch.ones_like(tokens[-1])], dim=1)
-        if not (given := {name: output[name] for name in _CACHE_NAMES if name in output}):
+        given = {name: output[name] for name in _CACHE_NAMES if name in output}
+        if not given:
             raise ValueError(f"own_text needs a model that returns one of {', '.join(_CACHE_NAMES)}")
     return torch.cat(tokens, dim=1)[:, tokens[0].shape[1] :].cpu()
 
 
 def _padded(texts: list[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
-    """On the right, where a causal model needs no mask."""
+    """One batch, padded on the right, where a causal model needs no mask."""
     tokens, labels = zip(*texts, strict=True)
     return {
         "input_ids": pad_sequence(list(tokens), True),

@@ -13,19 +13,7 @@ class CurvaturePathPlugin(MethodPlugin[SequentialMerge]):
     BatchNorm's statistics are measured again, on the new experience.
 
     It logs ``CurvaturePath/position``, and as ``CurvaturePath/kept_share`` the length of the change that is
-    left, as a share of the trained one.
-
-    Args:
-        position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is
-            weight / (weight + n), where n is the number of earlier experiences.
-        weight: what the new experience counts for in that default, in earlier experiences.
-        curvature: ``"kronecker"`` factors, or one of two baselines: ``"fisher_diagonal"`` gives
-            Fisher-weighted averaging, and ``"identity"`` the straight line.
-        damping: as for ``CurvaturePath``.
-        samples: as for ``Curvature``.
-        rank: as for ``Curvature``.
-        parameters: as for ``Curvature``.
-        outputs: as for ``Consolidation``.
+    left, as a share of the trained one. Its settings are listed below.
 
     Examples:
         >>> strategy = Naive(model=model, optimizer=optimizer, plugins=[CurvaturePathPlugin()], **options)

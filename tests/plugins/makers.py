@@ -17,7 +17,7 @@ from avalanche_subspace import (
 PLUGINS = {
     "consolidation": partial(ConsolidationPlugin, samples=20),
     "Gaussian head": GaussianHeadPlugin,
-    "account": partial(ForgettingPlugin, samples=8),
+    "attribution": partial(ForgettingPlugin, samples=8),
     "protection": partial(SubspaceProtectionPlugin, samples=20),
     "GPM": partial(GPMPlugin, samples=20),
     "path": partial(CurvaturePathPlugin, samples=20),

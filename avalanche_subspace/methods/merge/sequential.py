@@ -56,10 +56,19 @@ class SequentialMergeConfig(MethodConfig):
 
 
 class SequentialMerge(Method[SequentialMergeConfig]):
-    """The method behind ``CurvaturePathPlugin``, which describes the settings.
+    """The method behind ``CurvaturePathPlugin``, which takes these settings but for the model.
 
-    Attributes:
-        latest: the curvature of the latest task at the weights that it was left with, until the next begins.
+    Args:
+        position: where to stop, from 0 (the previous model) to 1 (the new one). By default it is
+            weight / (weight + n), where n is the number of earlier experiences.
+        weight: what the new experience counts for in that default, in earlier experiences.
+        curvature: ``"kronecker"`` factors, or one of two baselines: ``"fisher_diagonal"`` gives
+            Fisher-weighted averaging, and ``"identity"`` the straight line.
+        damping: as for ``CurvaturePath``.
+        samples: as for ``Curvature``.
+        rank: as for ``Curvature``.
+        parameters: as for ``Curvature``.
+        outputs: as for ``Consolidation``.
     """
 
     NAME = "CurvaturePath"
@@ -92,6 +101,7 @@ class SequentialMerge(Method[SequentialMergeConfig]):
             self.weights, rank=rank, samples=samples, parameters=parameters, scaled=False
         )
         self._start: dict[str, Tensor] | None = None
+        # The latest task's curvature at the weights that it was left with, until the next task begins.
         self.latest: TaskSum | None = None
 
     @property
