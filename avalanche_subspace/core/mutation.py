@@ -15,7 +15,7 @@ from avalanche_subspace.core.weights import Weights
 
 # Up to this size, comparing a whole tensor costs no more than picking entries from it.
 _WHOLE_TENSOR_ENTRIES = 4096
-# Reading from an accelerator makes the host wait, so an edit through ``.data`` is sought less often there.
+# Reading from an accelerator makes the CPU wait, so an edit through ``.data`` is sought less often there.
 _STEPS_BETWEEN_DEVICE_READS = 16
 # Undoing a perturbation, as SAM does, leaves rounding errors of up to this relative size.
 _ROUNDING_TOLERANCE = 1e-5

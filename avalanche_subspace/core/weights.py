@@ -25,10 +25,10 @@ _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _SHARDED_TYPES = {"DTensor", "FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 
 
-class ParameterGroup(NamedTuple):
+class StackedParameter(NamedTuple):
     """Parameters that make up one tensor of this ``shape`` when their rows are stacked.
 
-    Nearly every group is a single parameter. A head that splits its weight as it grows has two.
+    Nearly always that is a single parameter. A head that splits its weight as it grows has two.
     """
 
     parameters: dict[str, Tensor]
@@ -43,7 +43,7 @@ class ParameterGroup(NamedTuple):
 
 
 class Weights:
-    """A view of a model's tensors and modules by name. It holds no copies, so it follows the model.
+    """A view of a model, with its tensors and modules by name. It holds no copies, so it follows the model.
 
     The names are those of the bare model, whether or not it is compiled, distributed or adapted by PEFT.
     """
@@ -151,10 +151,10 @@ class Weights:
         """The ids of the parameters among which the host adds those of new classes."""
         return set()
 
-    def groups(self) -> dict[str, ParameterGroup]:
+    def groups(self) -> dict[str, StackedParameter]:
         """The parameters under names that stay the same as the model grows."""
         parameters = {name: p for name, p in self.parameters().items() if not nn.parameter.is_lazy(p)}
-        return {name: ParameterGroup({name: p}, p.shape) for name, p in parameters.items()}
+        return {name: StackedParameter({name: p}, p.shape) for name, p in parameters.items()}
 
     def by_group(self, tensors: Mapping[str, Tensor], dim: int = 0) -> dict[str, Tensor]:
         """Tensors by parameter name, joined along ``dim`` into one for each group."""

@@ -54,7 +54,11 @@ class BlockDiagonal:
             if live := live_layout(modules.get(name), block.layout, names):
                 device = live.device
                 block = replace(block, layout=live.layout, size=live.size)
-                block = replace(block, outputs=block.outputs.to(device), inputs=block.inputs.to(device))
+                block = replace(
+                    block,
+                    output_factor=block.output_factor.to(device),
+                    input_factor=block.input_factor.to(device),
+                )
                 layers[name] = block
         groups = weights.groups()
         diagonals = {
@@ -107,7 +111,9 @@ class BlockDiagonal:
         misfits = [
             name
             for name, block in self.layers.items()
-            if not layer_fits(modules.get(name), block.layout, block.inputs.shape, block.outputs.side)
+            if not layer_fits(
+                modules.get(name), block.layout, block.input_factor.shape, block.output_factor.side
+            )
         ]
         shapes = {name: block.values.shape for name, block in self.diagonals.items()}
         refuse_misfits([*misfits, *misfitting_parameters(weights, shapes)])

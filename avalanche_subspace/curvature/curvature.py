@@ -19,7 +19,7 @@ from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
 from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
 from avalanche_subspace.curvature.blocks.base import Block, Tensors
 from avalanche_subspace.curvature.estimation.estimator import Estimator
-from avalanche_subspace.curvature.estimation.moments import Metric
+from avalanche_subspace.curvature.estimation.moments import OutputMetric
 from avalanche_subspace.curvature.factors import DEFAULT_RANK
 from avalanche_subspace.curvature.task_sum import TaskSum
 
@@ -32,9 +32,9 @@ class Curvature:
     needs no labels and holds no samples, and its size does not grow with the number of tasks.
 
     A linear or convolutional layer has the block G ⊗ A (Martens and Grosse, 2015). A is the second moment of
-    the layer's inputs, and G that of the gradients by its outputs. Every other parameter has a diagonal
-    block: normalisation, embeddings, and any weight that is tied or also used outside its layer. LoRA counts
-    as a change of the weight that it adapts. Parameters that are not covered have zero curvature.
+    the layer's inputs, and G that of the gradients with respect to its outputs. Every other parameter has a
+    diagonal block: normalisation, embeddings, and any weight that is tied or also used outside its layer.
+    LoRA counts as a change of the weight that it adapts. Parameters that are not covered have zero curvature.
 
     Several tasks are kept as one Kronecker product with the trace of their sum, which is exact if they agree
     on G or on A. Passes run in the weights' precision without TF32, sums are in float32 at least, and
@@ -56,11 +56,12 @@ class Curvature:
             with a side above 5,000 a diagonal.
         samples: the number of a task's samples to measure on, at most ten million.
         parameters: names or patterns, such as ``"features.*"``, of the parameters to cover. A module's name
-            stands for all that it holds. By default, all that train, except Avalanche's task heads.
+            stands for all that it holds. By default, all that train. Our plugins leave out task heads.
         forward: ``forward(model, batch)`` gives the outputs, for batches that need more than the default.
-        scaled: whether to keep the true scale, which ``change``, ``penalty``, ``@``, ``solve`` and the
-            forecast of ``explain_forgetting`` need. That takes two more backward passes and triples the
-            memory. Our methods do not need it, since they scale each task's blocks to a mean eigenvalue of 1.
+        scaled: whether to keep C at its true scale too, which ``change``, ``penalty``, ``@``, ``solve`` and
+            the forecast of ``explain_forgetting`` need. That takes two more backward passes and triples the
+            memory. Our methods do not need it, since they normalise each task's blocks to a mean eigenvalue
+            of 1, and do not centre the logits.
 
     Examples:
         >>> curvature = Curvature(model)
@@ -109,7 +110,7 @@ class Curvature:
             forward: takes the place of the constructor's, for this call.
         """
         if isinstance(batches, Curvature):
-            self.accumulate(self.checked_sum_of(batches))
+            self.accumulate(self.checked_sum_of(batches, self.outputs))
             return
         self.check_memory("Curvature")
         seed = derived_seed("Curvature", self.tasks)
@@ -221,8 +222,8 @@ class Curvature:
         blocks get the bias columns of those ``like`` them, which are by default the ones measured so far.
         """
         outputs = outputs or self.outputs
-        of_change: Metric = "centred" if outputs == "logits" else "identity"
-        of_divergence: Metric = "fisher" if outputs == "logits" else "identity"
+        of_change: OutputMetric = "centred" if outputs == "logits" else "identity"
+        of_divergence: OutputMetric = "fisher" if outputs == "logits" else "identity"
         true_scale = (of_divergence, of_change) if self._sum.has_true_scale else None
         estimator = Estimator(
             self.weights,
@@ -253,12 +254,17 @@ class Curvature:
         self._live_blocks = None
         self._inverse = None
 
-    def checked_sum_of(self, other: "Curvature") -> TaskSum:
+    def checked_sum_of(self, other: "Curvature", outputs: Outputs) -> TaskSum:
         """What another Curvature holds of the parameters that this one covers."""
         if not other.tasks:
             raise ValueError("This Curvature is empty. Call its add() or load_state_dict() first.")
         if self._sum.has_true_scale and not other.sum.has_true_scale:
             raise ValueError("A Curvature with scaled=False cannot be added to one that keeps the true scale")
+        if other.sum.outputs not in (None, outputs):
+            raise ValueError(
+                f"This Curvature was measured on the {other.sum.outputs}, and is used for the {outputs}. "
+                "Give both the same outputs=."
+            )
         other.sum.normalised.check_fits(self.weights)
         return other.sum.selected(self.parameters)
 

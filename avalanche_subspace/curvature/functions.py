@@ -39,7 +39,7 @@ class HardProjection:
 
 
 @dataclass(frozen=True)
-class MergedShare:
+class MergeCoefficient:
     """f(λ) = t / (t + (1 − t)·λ), where λ is the old curvature relative to the new one.
 
     It is the share of θ₁ − θ₀ that the minimiser of (1 − t)·‖θ − θ₀‖²_old + t·‖θ − θ₁‖²_new has gone.

@@ -18,9 +18,9 @@ def save_blocks(matrix: BlockDiagonal) -> StateDict:
     layers = {
         name: {
             **save_layout(block.layout),
-            "count": block.count,
-            "outputs": _save_factor(block.outputs),
-            "inputs": _save_factor(block.inputs),
+            "count": block.total_weight,
+            "outputs": _save_factor(block.output_factor),
+            "inputs": _save_factor(block.input_factor),
             "mean": block.mean_input,
         }
         for name, block in matrix.layers.items()
@@ -38,9 +38,9 @@ def load_blocks(data: StateDict) -> BlockDiagonal:
     layers = {
         name: KroneckerBlock(
             load_layout(name, layer),
-            outputs=_load_factor(layer["outputs"]),
-            inputs=_load_factor(layer["inputs"]),
-            count=layer["count"],
+            output_factor=_load_factor(layer["outputs"]),
+            input_factor=_load_factor(layer["inputs"]),
+            total_weight=layer["count"],
             mean_input=layer["mean"],
             true_mean_eigenvalue=sizes.get(name, 0.0),
         )

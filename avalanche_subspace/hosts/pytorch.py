@@ -80,7 +80,7 @@ class OptimizerHost:
         if stepped:
             names = [name for name, p in self._method.weights.parameters().items() if id(p) in stepped]
             raise ValueError(
-                f"This {type(optimizer).__name__} is not attached, and would move {listed(names)} past "
+                f"This {type(optimizer).__name__} is not attached, and would move {listed(names)} without "
                 f"{self._method.NAME}. Attach every optimiser, or remove the handles to train freely."
             )
 

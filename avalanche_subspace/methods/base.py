@@ -36,7 +36,9 @@ class Method(ABC, Generic[ConfigType]):
             after_backward, before_step, (the optimiser's step), after_step
         end_task
 
-    ``attach`` is the host for a plain loop, and ``MethodPlugin`` the one for Avalanche.
+    ``MethodPlugin`` is the host for Avalanche, and calls them all. ``attach`` is the host for a plain loop.
+    It sees only the optimiser, so it calls the hooks of the middle line, and the user marks the tasks through
+    the method's own calls, such as ``consolidate``.
     """
 
     NAME: ClassVar[str]

@@ -36,8 +36,9 @@ class Outcome:
     """What a task has learned, and what that has cost the earlier ones.
 
     Attributes:
-        loss_before: the loss on some of its samples, at the weights that it began with. It is None for the
-            first task, and where the loss is not known.
+        loss_before: the loss on some of its samples, with the protected weights as they were when it
+            began, and free ones such as task heads as trained. It is None for the first task, and where the
+            loss is not known.
         loss: the same at the weights that it leaves.
         old_change: the estimated root mean square by which it has moved an output of the earlier tasks.
     """
@@ -66,10 +67,10 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     of the task.
 
     **A proximal step** follows each step of the optimiser: θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀). This applies the
-    penalty of the online Laplace approximation (Ritter et al., 2018). For step t of a task, which has the
+    penalty of the online Laplace approximation (Ritter et al., 2018). For step k of a task, which has the
     length d in a layer of n weights,
 
-        μ = 60 · strength · d · √(c / n) · L · s / √(1 + t / 30)
+        μ = 60 · strength · d · √(c / n) · L · s / √(1 + k / 30)
 
     Here c is the layer's true mean eigenvalue for one output, so μ suits any optimiser, schedule and scale of
     the loss. L is the number of layers. s is the earlier tasks' mean of 1 − Σp² for the softmax p, and at
@@ -166,7 +167,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             loss_before = _loss(task, seed)
         if self.config.strength:
             if isinstance(task, Curvature):
-                new = self._curvature.checked_sum_of(task)
+                new = self._curvature.checked_sum_of(task, self._outputs())
             else:
                 new = self._curvature.measure(task, seed, outputs=self._outputs())
             interpolation = Interpolation(
@@ -193,7 +194,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             forms = old.quadratic_forms(delta)
         total = 0.0
         for name, block in old.blocks().items():
-            tasks = block.count if isinstance(block, KroneckerBlock) else self.tasks
+            tasks = block.total_weight if isinstance(block, KroneckerBlock) else self.tasks
             total += forms[name].item() * block.true_mean_eigenvalue / tasks
         return (total / self.tasks) ** 0.5
 

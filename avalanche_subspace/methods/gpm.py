@@ -25,7 +25,7 @@ from avalanche_subspace.curvature.layers import factorable_layers, layer_fits, l
 from avalanche_subspace.curvature.storage import load_layout, save_layout
 from avalanche_subspace.methods.preconditioned import PreconditionedStep
 from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
-from avalanche_subspace.methods.summaries import Summary
+from avalanche_subspace.methods.summaries import TaskSummary
 
 # Even at a threshold of 1, this share of the energy is left out, because it is rounding error.
 _NEGLIGIBLE_ENERGY = 1e-6
@@ -54,7 +54,7 @@ class GPM(ProtectiveMethod[GPMConfig]):
     Args:
         model: the model to protect.
         threshold: the share of a task's input energy that the basis must hold. A list has one for each
-            linear or convolutional layer in the model's order, and its last serves the rest.
+            linear or convolutional layer that the task uses, in the model's order. Its last serves the rest.
         samples: the number of a task's samples that extend the basis.
         parameters: names or patterns of the parameters to protect. By default, all that a task uses.
         freeze_statistics: whether BatchNorm keeps, and trains with, the first task's statistics.
@@ -134,7 +134,7 @@ class ProjectorBlock(Block):
         return f(torch.tensor([0.0, 1.0], device="cpu")).tolist()
 
 
-class InputBases(Summary):
+class InputBases(TaskSummary):
     """A projector onto each layer's earlier inputs, and a mask of the other parameters' used entries."""
 
     def __init__(self, weights: Weights, config: GPMConfig) -> None:
@@ -155,7 +155,7 @@ class InputBases(Summary):
         if thresholds > max(len(layers), 2):
             raise ValueError(f"threshold has {thresholds} values, for the layers {', '.join(layers)}")
 
-    def fit(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
+    def add_task(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
         config = self._config
         passes = output_passes(task, config.samples, seed, outputs=outputs, weights=self._weights)
         layouts = {name: block.layout for name, block in self._layers.items()}
@@ -170,7 +170,7 @@ class InputBases(Summary):
             used = diagonal > 0
             self._used[name] = used | zero_padded(self._used.get(name, used), used.shape).to(used)
 
-    def add(self, curvature: Curvature) -> None:
+    def add_curvature(self, curvature: Curvature, outputs: Outputs) -> None:
         raise ValueError("GPM extends its basis by each task's whole inputs, so it needs batches")
 
     def blocks(self) -> dict[str, Block]:

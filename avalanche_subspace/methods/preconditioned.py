@@ -19,7 +19,7 @@ class PreconditionedStep(StepRule):
         self._rounding_errors: dict[str, Tensor] = {}
 
     @property
-    def passing_share(self) -> SpectralFunction:
+    def gain(self) -> SpectralFunction:
         return self._f
 
     def correct(self, blocks: Collection[Block], parameters: Tensors, before: Tensors) -> None:

@@ -18,7 +18,7 @@ from avalanche_subspace.methods.preconditioned import PreconditionedStep
 from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
 from avalanche_subspace.methods.proximal import ProximalStep
 from avalanche_subspace.methods.step_rule import StepRule
-from avalanche_subspace.methods.summaries import HessianSummary, KroneckerSummary, Summary
+from avalanche_subspace.methods.summaries import HessianSummary, KroneckerSummary, TaskSummary
 
 DEFAULT_K = 50
 
@@ -116,7 +116,7 @@ class Protection(ProtectiveMethod[ProtectionConfig]):
             rank=rank,
             outputs=outputs,
         )
-        summary: Summary
+        summary: TaskSummary
         if curvature == "hessian":
             summary = HessianSummary(
                 weights, samples=samples, parameters=patterns, k=k, fast_kernels=fast_kernels
@@ -156,7 +156,7 @@ class Protection(ProtectiveMethod[ProtectionConfig]):
         super().restore(state)
 
 
-def _step_rule(config: ProtectionConfig, summary: Summary, strength: float | None) -> StepRule:
+def _step_rule(config: ProtectionConfig, summary: TaskSummary, strength: float | None) -> StepRule:
     if strength is None:
         if isinstance(summary, KroneckerSummary) and config.projection == "soft":
             return ProximalStep(summary.curvature, proximal.SCALE_ALONE)

@@ -26,7 +26,7 @@ from avalanche_subspace.curvature.task_sum import TaskSum
 from avalanche_subspace.methods import coverage
 from avalanche_subspace.methods.base import Method, MethodConfig
 from avalanche_subspace.methods.step_rule import StepRule
-from avalanche_subspace.methods.summaries import KroneckerSummary, Summary
+from avalanche_subspace.methods.summaries import KroneckerSummary, TaskSummary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,17 +44,17 @@ ProtectiveConfigType = TypeVar("ProtectiveConfigType", bound=ProtectiveConfig)
 
 
 class ProtectiveMethod(Method[ProtectiveConfigType]):
-    """A method that stores a ``Summary`` of the earlier tasks, and corrects each step with a ``StepRule``.
+    """A method that keeps a ``TaskSummary`` of earlier tasks, and corrects each step with a ``StepRule``.
 
-    This class makes sure that no weight trains past the rule, and that a step or a measurement which fails
-    leaves nothing half done.
+    This class makes sure that no trained weight bypasses the rule, and that a step or a measurement which
+    fails leaves nothing half done.
     """
 
     def __init__(
         self,
         weights: Weights,
         config: ProtectiveConfigType,
-        summary: Summary,
+        summary: TaskSummary,
         rule: StepRule,
         forward: Forward | None,
     ) -> None:
@@ -94,7 +94,11 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
 
     @property
     def free_share(self) -> float:
-        """The share of a random weight change that passes: 1 before the first task, and less after each."""
+        """The share of a random weight change that passes: 1 before the first task, and less after each.
+
+        It is the mean of f(λ) over all directions. For the proximal step, whose coefficient varies from step
+        to step, f is taken as 1 / (1 + 5λ).
+        """
         shares = self._free_shares()
         sizes = [
             sum(self._parameters[name].numel() for name in block.names) for block in self._blocks.values()
@@ -136,7 +140,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
         """Add a task to the summary. ``index`` seeds its measurement, unless it is already ``measured``."""
         with self._updating_summary(), private_randomness(derived_seed(self.NAME, index)):
             if isinstance(task, Curvature):
-                self._summary.add(task)
+                self._summary.add_curvature(task, self._outputs())
                 self._structure = task.sum.structure
                 self._measured_outputs = task.sum.outputs
                 self.tasks += task.tasks
@@ -146,7 +150,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
                 if measured is not None and isinstance(self._summary, KroneckerSummary):
                     self._summary.curvature.accumulate(measured)
                 else:
-                    self._summary.fit(task, seed, self._outputs())
+                    self._summary.add_task(task, seed, self._outputs())
                 self._structure = ModelStructure.observe(self.weights, task, seed)
                 self._measured_outputs = self._outputs() if self._summary.measures_outputs else None
                 self.tasks += 1
@@ -157,7 +161,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
         """Protect parameters that the model has gained, by measuring them alone on old data."""
         seed = derived_seed(self.NAME, names)
         with self._updating_summary(), private_randomness(seed):
-            self._summary.fit(old_data, seed, self._outputs(), only=names)
+            self._summary.add_task(old_data, seed, self._outputs(), only=names)
             trainable = [*self._structure.trainable_when_fitted, *names]
             self._structure = replace(self._structure, trainable_when_fitted=trainable)
             treatment = self._current_treatment()
@@ -340,6 +344,4 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
     def _free_shares(self) -> dict[str, float]:
         self._update_blocks()
         with full_precision(self.weights.device):
-            return {
-                name: b.mean(self._rule.passing_share, self._parameters) for name, b in self._blocks.items()
-            }
+            return {name: b.mean(self._rule.gain, self._parameters) for name, b in self._blocks.items()}

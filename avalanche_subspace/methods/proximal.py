@@ -4,7 +4,8 @@ After each step of the optimiser, θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀
 task and C is the earlier tasks' curvature. That minimises ‖θ′ − θ‖² + μ·‖θ′ − θ₀‖²_C over θ′. Unlike a
 gradient step on the penalty, it is stable for any μ.
 
-The constants here were chosen on half of a suite of streams, and on validation data of three others.
+The constants here were chosen on the development half of ``benchmarks/suite``, and on validation data of
+three other streams.
 """
 
 from collections.abc import Collection
@@ -29,7 +30,7 @@ DECAY_STEPS = 30
 MIN_DECAY = 0.1
 # A model that is sure of every old prediction would otherwise not be regularised at all.
 MIN_FISHER_TRACE = 0.05
-# The proximal step has no fixed passing share. It reports that of a preconditioner of this usual strength.
+# The proximal step has no fixed gain. It reports that of a preconditioner of this usual strength.
 NOMINAL_STRENGTH = 5.0
 # A large odd multiplier, which mixes the low bits of a number into its high bits.
 _HASH_MULTIPLIER = 1_597_334_677
@@ -45,10 +46,10 @@ def proximal_coefficient(
     fisher_trace: float,
     step: int,
 ) -> Tensor:
-    """μ = scale · d · √(c / n) · L · s / √(1 + t / 30), for one layer in one step.
+    """μ = scale · d · √(c / n) · L · s / √(1 + k / 30), for one layer in one step.
 
-    d·√(c / n) is about how far a random step of that length would move an output. So μ does not depend on the
-    optimiser, its learning rate or the units of the loss.
+    d·√(c / n) is about how far a random step of that length would move an output. Since μ grows with the
+    step, the same ``scale`` suits any optimiser, learning rate and unit of the loss.
 
     Args:
         step_norm: d, the length of the optimiser's step in this layer.
@@ -57,7 +58,7 @@ def proximal_coefficient(
         layers: L, the number of layers. The square of the sum of their changes is at most L times the sum of
             the squares.
         fisher_trace: s, the earlier tasks' mean of 1 − Σp². Logits matter less to a model that is sure.
-        step: t, the number of this step within the task.
+        step: k, the number of this step within the task.
     """
     decay = max((1 + step / DECAY_STEPS) ** -0.5, MIN_DECAY)
     sensitivity = layers * max(fisher_trace, MIN_FISHER_TRACE) * (mean_eigenvalue / size) ** 0.5
@@ -83,7 +84,7 @@ class ProximalStep(StepRule):
         return self._anchors if self._steps else {}
 
     @property
-    def passing_share(self) -> SpectralFunction:
+    def gain(self) -> SpectralFunction:
         return Shrinkage(NOMINAL_STRENGTH)
 
     def before_step(self, parameters: Tensors) -> None:

@@ -14,8 +14,8 @@ class StepRule:
     """
 
     @property
-    def passing_share(self) -> SpectralFunction:
-        """For each eigenvalue, the share of a step that passes in its direction."""
+    def gain(self) -> SpectralFunction:
+        """For each eigenvalue, the factor by which a step in its direction is multiplied."""
         raise NotImplementedError
 
     def before_step(self, parameters: Tensors) -> None:

@@ -21,7 +21,7 @@ from avalanche_subspace.curvature.task_sum import TaskSum
 _HESSIAN_TOLERANCE = 1e-3
 
 
-class Summary(ABC):
+class TaskSummary(ABC):
     """A summary of the earlier tasks, whose size does not grow with their number."""
 
     # Whether it is measured on the model's outputs, and not on the loss.
@@ -32,12 +32,12 @@ class Summary(ABC):
         """Refuse, before any training, a model that cannot be summarised."""
 
     @abstractmethod
-    def fit(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
+    def add_task(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
         """Add a task. With ``only``, the data is old instead, and just these new parameters are measured."""
 
     @abstractmethod
-    def add(self, curvature: Curvature) -> None:
-        """Add the tasks that a ``Curvature`` holds."""
+    def add_curvature(self, curvature: Curvature, outputs: Outputs) -> None:
+        """Add the tasks that a ``Curvature`` holds, which must have been measured on these ``outputs``."""
 
     @abstractmethod
     def blocks(self) -> dict[str, Block]:
@@ -56,7 +56,7 @@ class Summary(ABC):
         """Refuse what has been restored, if it was measured on another model."""
 
 
-class KroneckerSummary(Summary):
+class KroneckerSummary(TaskSummary):
     """The tasks' K-FAC blocks, each task's scaled to a mean eigenvalue of 1."""
 
     def __init__(
@@ -67,12 +67,12 @@ class KroneckerSummary(Summary):
     def check(self, method: str) -> None:
         self.curvature.check_memory(method)
 
-    def fit(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
+    def add_task(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
         measured = self.curvature.measure(task, seed, outputs=outputs, patterns=only)
         self.curvature.accumulate(measured if only is None else replace(measured, tasks=0, fisher_trace=0.0))
 
-    def add(self, curvature: Curvature) -> None:
-        self.curvature.add(curvature)
+    def add_curvature(self, curvature: Curvature, outputs: Outputs) -> None:
+        self.curvature.accumulate(self.curvature.checked_sum_of(curvature, outputs))
 
     def blocks(self) -> dict[str, Block]:
         weights = self.curvature.weights
@@ -95,7 +95,7 @@ class KroneckerSummary(Summary):
         self.curvature.sum.normalised.check_fits(self.curvature.weights)
 
 
-class HessianSummary(Summary):
+class HessianSummary(TaskSummary):
     """The top k eigenpairs of the sum of the tasks' Hessians, each scaled to a mean eigenvalue of 1."""
 
     measures_outputs = False
@@ -115,7 +115,7 @@ class HessianSummary(Summary):
         vectors = krylov.vectors_held(self._k) + 4 * self._k
         sampling.check_memory(self._weights, self._patterns, self._k, vectors)
 
-    def fit(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
+    def add_task(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
         sampler = sampling.ObjectiveSampler(
             task,
             self._weights,
@@ -132,7 +132,7 @@ class HessianSummary(Summary):
         block = LowRankBlock(self._weights.by_group(rows, dim=1), self._k)
         self._block = block if self._block is None else self._block + block
 
-    def add(self, curvature: Curvature) -> None:
+    def add_curvature(self, curvature: Curvature, outputs: Outputs) -> None:
         raise ValueError("A Curvature holds Kronecker factors. For curvature='hessian', give batches.")
 
     def blocks(self) -> dict[str, Block]:

@@ -9,7 +9,12 @@ from avalanche_subspace.curvature.blocks.layout import MatrixLayout
 from avalanche_subspace.curvature.blocks.low_rank import LowRankBlock
 from avalanche_subspace.curvature.eigenbasis import KroneckerEigenbasis, eigenbasis
 from avalanche_subspace.curvature.factors import DenseFactor, LowRankFactor
-from avalanche_subspace.curvature.functions import HardProjection, MergedShare, SharpestDirections, Shrinkage
+from avalanche_subspace.curvature.functions import (
+    HardProjection,
+    MergeCoefficient,
+    SharpestDirections,
+    Shrinkage,
+)
 
 LAYOUT = MatrixLayout("weight", bias=None)
 each_form = pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def dense(block, damping=0.0):
     if isinstance(block, LowRankBlock):
         rows = block.root["weight"].flatten(1)
         return rows.T @ rows
-    sides = (block.outputs / block.count, block.inputs)
+    sides = (block.output_factor / block.total_weight, block.input_factor)
     return torch.kron(*(side.dense()[0] + damping * torch.eye(side.side) for side in sides))
 
 
@@ -58,7 +63,7 @@ BLOCKS = {
 
 @pytest.mark.parametrize("kind", BLOCKS)
 @pytest.mark.parametrize(
-    "f", [Shrinkage(3.0), HardProjection(0.4), MergedShare(0.3), SharpestDirections(2.5)], ids=repr
+    "f", [Shrinkage(3.0), HardProjection(0.4), MergeCoefficient(0.3), SharpestDirections(2.5)], ids=repr
 )
 def test_a_block_applies_the_function_of_its_dense_matrix(kind, f):
     block, delta = BLOCKS[kind](), {"weight": random(7, 9)}
@@ -106,7 +111,7 @@ def test_blocks_add():
 @each_form
 def test_the_merge_is_the_dense_minimiser(forms):
     old, new, delta = kronecker(forms), kronecker(forms), random(7, 9)
-    merged = old.relative_to(new, damping=0.1).apply(MergedShare(0.3), {"weight": delta})["weight"]
+    merged = old.relative_to(new, damping=0.1).apply(MergeCoefficient(0.3), {"weight": delta})["weight"]
     first, second = 0.7 * dense(old, 0.1), 0.3 * dense(new, 0.1)
     torch.testing.assert_close(merged.flatten(), torch.linalg.solve(first + second, second @ delta.flatten()))
 
@@ -117,7 +122,9 @@ def test_each_group_of_a_convolution_has_its_own_matrix():
     delta = {"weight": random(6, 2, 2), "bias": random(6)}
     found = layout.join(block.apply(Shrinkage(1.0), delta))
     for group, matrix in enumerate(layout.join(delta)):
-        system = torch.eye(15) + torch.kron(block.outputs.dense()[group], block.inputs.dense()[group])
+        system = torch.eye(15) + torch.kron(
+            block.output_factor.dense()[group], block.input_factor.dense()[group]
+        )
         torch.testing.assert_close(found[group].flatten(), torch.linalg.solve(system, matrix.flatten()))
 
 

@@ -120,3 +120,10 @@ def test_plugins_on_one_strategy_share_a_measurement(monkeypatch):
     strategy = strategy_for(network(), [SubspaceProtectionPlugin(), CurvaturePathPlugin()])
     strategy.train(split_blobs().train_stream)
     assert len(calls) == 1 + 2 + 2
+
+
+def test_a_curvature_of_other_outputs_is_refused():
+    curvature = shipped(model := mlp(), two_tasks()[0])
+    for use in (Protection(model, outputs="features").remember, Curvature(model, outputs="values").add):
+        with pytest.raises(ValueError, match="measured on the logits"):
+            use(curvature)

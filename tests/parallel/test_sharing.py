@@ -73,7 +73,7 @@ def computed(process_group=SINGLE_PROCESS):
         "factors": [
             factor.dense()[:, :50]
             for block in load_blocks(kept).layers.values()
-            for factor in (block.inputs, block.outputs)
+            for factor in (block.input_factor, block.output_factor)
         ],
         "random": torch.rand(3),
     }

@@ -13,6 +13,7 @@ from avalanche_subspace.models import MultiHeadMLP
 from tests.helpers import (
     SIZE,
     Hooks,
+    all_samples,
     logged,
     network,
     random_state,
@@ -118,4 +119,19 @@ def test_as_a_family_of_eopc_it_bends_between_the_two_models():
         (plugin.path.point(0.5001) - plugin.path.point(0.4999)) / 2e-4,
         atol=1e-6,
         rtol=1e-4,
+    )
+
+
+def test_the_fisher_diagonal_of_one_real_output_is_the_inputs_second_moment():
+    plugin = CurvaturePathPlugin(curvature="fisher_diagonal", outputs="values")
+    experience = split_blobs().train_stream[0]
+    options = {
+        "criterion": lambda output, y: (output[:, 0] - y).square().mean(),
+        "train_mb_size": 1,
+        "lr": 0.01,
+    }
+    strategy_for(nn.Linear(SIZE, 1), [plugin], **options).train(experience)
+    squares = all_samples(experience.dataset)[0].square().mean(dim=0, keepdim=True)
+    torch.testing.assert_close(
+        plugin.__getstate__()["data"]["kept"]["diagonal"]["weight"], squares / squares.mean()
     )

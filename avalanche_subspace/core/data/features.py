@@ -38,8 +38,11 @@ def captured_features(layer: nn.Module) -> Iterator[list[Tensor]]:
 
 def normalised_features(weights: Weights, run: Callable[[], list[Tensor]]) -> list[Tensor]:
     """The features of the forward pass that ``run`` makes, scaled to a fixed root mean square."""
-    name = last_layer_name(weights)
-    with captured_features(weights.modules()[name]) as features:
+    name, modules = last_layer_name(weights), weights.modules()
+    # iCaRL's model has two classifiers on the same features, and a measurement runs the one for training.
+    if name.endswith("eval_classifier") and modules[module_name(name)].training:
+        name = name.removesuffix("eval_classifier") + "train_classifier"
+    with captured_features(modules[name]) as features:
         logits = run()
     if not features or any(each.ndim != 2 for each in logits):
         raise ValueError(

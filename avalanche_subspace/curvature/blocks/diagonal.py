@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace.core.tensors import at_least_float32, common_slice, row_chunks, zero_padded
-from avalanche_subspace.core.weights import ParameterGroup
+from avalanche_subspace.core.weights import StackedParameter
 from avalanche_subspace.curvature.blocks.base import Block, Components, Tensors, at_zero
 from avalanche_subspace.curvature.functions import SpectralFunction
 
@@ -19,8 +19,8 @@ class DiagonalBlock(Block):
 
     Attributes:
         values: the eigenvalues, in the shape that the parameter had when it was measured.
-        count: the mean of the values of the whole parameter group, which ``split`` fills in. For a sum of
-            normalised tasks, that is their number.
+        mean_eigenvalue: the mean of the values of the whole stacked parameter, which ``split`` fills in. For
+            a sum of normalised tasks, that is their number.
     """
 
     kind = "diagonal"
@@ -29,7 +29,7 @@ class DiagonalBlock(Block):
     values: Tensor
     true_mean_eigenvalue: float = 0.0
     size: int = 0
-    count: float = 1.0
+    mean_eigenvalue: float = 1.0
     rows: Any = ...
 
     @property
@@ -70,16 +70,16 @@ class DiagonalBlock(Block):
         """
         ratios = torch.empty_like(self.values, dtype=dtype)
         for rows in row_chunks(ratios.shape):
-            chunk = self.values[rows] / self.count + damping
+            chunk = self.values[rows] / self.mean_eigenvalue + damping
             if reference is not None:
                 measured = reference.values[common_slice(ratios.shape, reference.values.shape)]
-                chunk /= measured[rows].to(chunk) / reference.count + damping
+                chunk /= measured[rows].to(chunk) / reference.mean_eigenvalue + damping
             ratios[rows] = chunk
         return DiagonalBlock(self.name, ratios)
 
-    def split(self, group: ParameterGroup) -> list["DiagonalBlock"]:
+    def split(self, group: StackedParameter) -> list["DiagonalBlock"]:
         """A block for each of the live parameters that make up the measured one, on their devices."""
-        count = max(self.values.mean().item(), 1e-30)
+        mean = max(self.values.mean().item(), 1e-30)
         blocks = []
         first_row = 0
         for name, parameter in group.parameters.items():
@@ -87,7 +87,9 @@ class DiagonalBlock(Block):
             if len(group.parameters) > 1:
                 values = values[first_row : first_row + len(parameter)]
                 first_row += len(parameter)
-            blocks.append(replace(self, name=name, values=values, size=group.shape.numel(), count=count))
+            blocks.append(
+                replace(self, name=name, values=values, size=group.shape.numel(), mean_eigenvalue=mean)
+            )
         return blocks
 
     def __mul__(self, weight: float) -> "DiagonalBlock":

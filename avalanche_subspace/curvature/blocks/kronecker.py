@@ -55,25 +55,26 @@ class DiagonalisedBlock(Block):
 
 @dataclass(frozen=True)
 class KroneckerBlock(Block):
-    """The curvature (``outputs`` / ``count``) ⊗ ``inputs`` of one layer's matrix.
+    """The curvature (``output_factor`` / ``total_weight``) ⊗ ``input_factor`` of one layer's matrix.
 
-    A sum of Kronecker products is not one itself. So each task adds a weight w to the count, and w times a
+    A sum of Kronecker products is not one itself. So each task adds a weight w to the total, and w times a
     factor with a mean eigenvalue of 1 to each side. The result has the trace of the tasks' sum, and equals
     that sum if they agree on either side.
 
     Attributes:
-        outputs: the weighted sum of the tasks' G, the second moment of the gradients by the layer's outputs.
-        inputs: the weighted sum of their A, the second moment of the layer's inputs.
-        count: the sum of their weights.
+        output_factor: the weighted sum of the tasks' G, the second moment of the gradients with respect to
+            the layer's outputs.
+        input_factor: the weighted sum of their A, the second moment of the layer's inputs.
+        total_weight: the sum of their weights.
         mean_input: the mean of the layer's inputs, as groups × inputs, if it is known.
     """
 
     kind = "kronecker"
 
     layout: MatrixLayout
-    outputs: Factor
-    inputs: Factor
-    count: float = 1
+    output_factor: Factor
+    input_factor: Factor
+    total_weight: float = 1
     mean_input: Tensor | None = None
     true_mean_eigenvalue: float = 0.0
     size: int = 0
@@ -83,13 +84,13 @@ class KroneckerBlock(Block):
         return self.layout.names
 
     @property
-    def mean_outputs(self) -> Factor:
+    def mean_output_factor(self) -> Factor:
         """The tasks' mean G."""
-        return self.outputs / self.count
+        return self.output_factor / self.total_weight
 
     @cached_property
     def diagonalised(self) -> DiagonalisedBlock:
-        basis = KroneckerEigenbasis(eigenbasis(self.mean_outputs), eigenbasis(self.inputs))
+        basis = KroneckerEigenbasis(eigenbasis(self.mean_output_factor), eigenbasis(self.input_factor))
         return DiagonalisedBlock(self.layout, basis)
 
     def apply(self, f: SpectralFunction, delta: Tensors) -> dict[str, Tensor]:
@@ -107,8 +108,8 @@ class KroneckerBlock(Block):
     def product(self, delta: Tensors) -> dict[str, Tensor]:
         """C·delta in the parameters' own coordinates. It is differentiable, and needs no decomposition."""
         matrix = self.layout.join(delta)
-        measured = matrix[:, : self.outputs.side, : self.inputs.side]
-        product = (self.inputs @ (self.outputs @ measured).mT).mT / self.count
+        measured = matrix[:, : self.output_factor.side, : self.input_factor.side]
+        product = (self.input_factor @ (self.output_factor @ measured).mT).mT / self.total_weight
         if product.shape != matrix.shape:
             product = zero_padded(product, matrix.shape)
         return self.layout.for_gradients().split(product, delta)
@@ -117,8 +118,8 @@ class KroneckerBlock(Block):
         """The same matrix as ``product`` applies, in which the bias counts in its own units."""
         if not self.layout.has_bias:
             return self.diagonalised
-        inputs = eigenbasis_with_bias_scaled(self.inputs, 1 / self.layout.bias_input)
-        basis = KroneckerEigenbasis(eigenbasis(self.mean_outputs), inputs)
+        inputs = eigenbasis_with_bias_scaled(self.input_factor, 1 / self.layout.bias_input)
+        basis = KroneckerEigenbasis(eigenbasis(self.mean_output_factor), inputs)
         return DiagonalisedBlock(replace(self.layout, bias_input=1.0), basis)
 
     def components(self, gradient: Tensors, delta: Tensors) -> Components:
@@ -139,52 +140,54 @@ class KroneckerBlock(Block):
         """
         reference_outputs = reference_inputs = None
         if reference is not None:
-            reference_outputs = reference.mean_outputs.restricted(slice(self.outputs.side))
-            reference_inputs = reference.inputs_for(self.layout).restricted(slice(self.inputs.side))
-            reference_inputs /= reference.count
+            reference_outputs = reference.mean_output_factor.restricted(slice(self.output_factor.side))
+            reference_inputs = reference.input_factor_for(self.layout).restricted(
+                slice(self.input_factor.side)
+            )
+            reference_inputs /= reference.total_weight
         basis = KroneckerEigenbasis(
-            generalised_eigenbasis(self.mean_outputs, reference_outputs, damping),
-            generalised_eigenbasis(self.inputs / self.count, reference_inputs, damping),
+            generalised_eigenbasis(self.mean_output_factor, reference_outputs, damping),
+            generalised_eigenbasis(self.input_factor / self.total_weight, reference_inputs, damping),
         )
         return DiagonalisedBlock(self.layout, basis)
 
     def restricted(self, names: Container[str | None]) -> "KroneckerBlock":
         """The block of the parameters among ``names`` alone, as if the others were fixed."""
         layout, columns = self.layout.restricted(names)
-        return replace(self, layout=layout, inputs=self.inputs.restricted(columns))
+        return replace(self, layout=layout, input_factor=self.input_factor.restricted(columns))
 
-    def inputs_for(self, layout: MatrixLayout) -> Factor:
+    def input_factor_for(self, layout: MatrixLayout) -> Factor:
         """The input factor with another layout's bias column. A bias may be frozen in some tasks only."""
         own = self.layout
         if not layout.has_bias:
-            return self.inputs.restricted(slice(1, None)) if own.has_bias else self.inputs
+            return self.input_factor.restricted(slice(1, None)) if own.has_bias else self.input_factor
         if not own.has_bias:
-            return self.inputs.with_bias_added()
+            return self.input_factor.with_bias_added()
         if layout.bias_input != own.bias_input:
-            return self.inputs.with_bias_scaled(layout.bias_input / own.bias_input)
-        return self.inputs
+            return self.input_factor.with_bias_scaled(layout.bias_input / own.bias_input)
+        return self.input_factor
 
     def __mul__(self, weight: float) -> "KroneckerBlock":
         return replace(
             self,
-            outputs=self.outputs / (1 / weight),
-            inputs=self.inputs / (1 / weight),
-            count=self.count * weight,
+            output_factor=self.output_factor / (1 / weight),
+            input_factor=self.input_factor / (1 / weight),
+            total_weight=self.total_weight * weight,
         )
 
     def __add__(self, later: "KroneckerBlock") -> "KroneckerBlock":
         """The sum with a ``later`` task's block, whose size it takes if the layer has grown."""
         layout = replace(self.layout, bias=self.layout.bias or later.layout.bias)
-        count = self.count + later.count
+        total_weight = self.total_weight + later.total_weight
         mean_input = None
         if self.mean_input is not None and later.mean_input is not None:
             earlier_mean = zero_padded(self.mean_input, later.mean_input.shape).to(later.mean_input)
-            mean_input = earlier_mean.lerp(later.mean_input, later.count / count)
+            mean_input = earlier_mean.lerp(later.mean_input, later.total_weight / total_weight)
         return KroneckerBlock(
             layout,
-            outputs=self.outputs + later.outputs,
-            inputs=self.inputs_for(layout) + later.inputs_for(layout),
-            count=count,
+            output_factor=self.output_factor + later.output_factor,
+            input_factor=self.input_factor_for(layout) + later.input_factor_for(layout),
+            total_weight=total_weight,
             mean_input=mean_input,
             true_mean_eigenvalue=self.true_mean_eigenvalue + later.true_mean_eigenvalue,
         )

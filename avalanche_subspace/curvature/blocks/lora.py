@@ -43,9 +43,11 @@ class LoRABlock(Block):
         down_delta, up_delta = self._matrices(delta)
         basis = self._layer.diagonalised.basis
         earlier_down = down - down_delta
-        up_result = _apply_to_matrix(f, up_delta, basis.outputs, self._layer.inputs, earlier_down.mT)
+        up_result = _apply_to_matrix(f, up_delta, basis.outputs, self._layer.input_factor, earlier_down.mT)
         later_up = up - up_delta + up_result
-        down_result = _apply_to_matrix(f, down_delta.mT, basis.inputs, self._layer.mean_outputs, later_up).mT
+        down_result = _apply_to_matrix(
+            f, down_delta.mT, basis.inputs, self._layer.mean_output_factor, later_up
+        ).mT
         results = zip(self.names, (down_result, up_result), strict=True)
         return {name: result.reshape(delta[name].shape) for name, result in results}
 
@@ -70,8 +72,8 @@ class LoRABlock(Block):
     def matrix_blocks(self) -> list[KroneckerBlock]:
         """Normalised K-FAC blocks of A and of B, each as if the other stayed as it is now."""
         down, up = self._matrices(self._parameters)
-        outputs = self._layer.mean_outputs
-        inputs = self._layer.inputs
+        outputs = self._layer.mean_output_factor
+        inputs = self._layer.input_factor
         factors = {
             self._adapter.down: (outputs.projected(up), inputs),
             self._adapter.up: (outputs, inputs.projected(down.mT)),
@@ -110,7 +112,7 @@ def _shrunk(
 ) -> Tensor:
     """(I + coefficient·C)⁻¹·delta, by one small system for each eigenvalue of ``basis``.
 
-    This runs in every step. Unlike a decomposition, it does not make the host wait for the device.
+    This runs in every step. Unlike a decomposition, it does not make the CPU wait for the GPU.
     """
     ridge = _DAMPING * torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     values = basis.distinct_values()[0, :, None, None]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace.core.tensors import at_least_float32, flatten, unflatten, zero_padded
-from avalanche_subspace.core.weights import ParameterGroup
+from avalanche_subspace.core.weights import StackedParameter
 from avalanche_subspace.curvature.blocks.base import Block, Tensors, at_zero
 from avalanche_subspace.curvature.functions import SpectralFunction
 from avalanche_subspace.curvature.hessian import krylov
@@ -48,7 +48,7 @@ class LowRankBlock(Block):
         elsewhere = at_zero(f, values)
         return (elsewhere + (f(values) - elsewhere).sum() / vectors.shape[1]).item()
 
-    def for_groups(self, groups: Mapping[str, ParameterGroup]) -> "LowRankBlock":
+    def for_groups(self, groups: Mapping[str, StackedParameter]) -> "LowRankBlock":
         """The block of these live parameters alone, in their present shapes."""
         root = {}
         for name, part in self.root.items():

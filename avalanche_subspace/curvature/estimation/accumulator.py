@@ -16,7 +16,12 @@ from avalanche_subspace.core.data import outputs as logits
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.curvature.estimation.hooks import LayerCall, LayerHooks, gate_nodes, open_gate
-from avalanche_subspace.curvature.estimation.moments import GradientMoments, InputMoments, Metric, Moments
+from avalanche_subspace.curvature.estimation.moments import (
+    GradientMoments,
+    InputMoments,
+    Moments,
+    OutputMetric,
+)
 from avalanche_subspace.curvature.estimation.second_moment import SecondMoment
 from avalanche_subspace.curvature.factors import rank_for
 from avalanche_subspace.curvature.layers import LinearLayer
@@ -28,7 +33,7 @@ _PIECES_AT_ONCE = 4
 # Smaller pieces would make the matrix products slow.
 _MIN_PIECE_ROWS = 2048
 # For each metric, how a Rademacher vector and the logits give the vector v.
-_VECTORS: dict[Metric, Callable[[Tensor, Tensor], Tensor]] = {
+_VECTORS: dict[OutputMetric, Callable[[Tensor, Tensor], Tensor]] = {
     "identity": lambda rademacher, _: rademacher,
     "centred": logits.centred_like,
     "fisher": logits.fisher_vectors,
@@ -52,8 +57,8 @@ class Accumulator:
         self,
         layers: Mapping[str, LinearLayer],
         rank: int | None,
-        metrics: Sequence[Metric],
-        with_traces: Sequence[Metric],
+        metrics: Sequence[OutputMetric],
+        with_traces: Sequence[OutputMetric],
         process_group: ProcessGroup,
     ) -> None:
         self._layers = layers
@@ -69,10 +74,10 @@ class Accumulator:
                 self._factors[metric, name] = SecondMoment(rank_for(layer.outputs, layer.columns, rank))
         self._with_common_test_vectors: set[tuple[str, str]] = set()
         # By metric, and then by parameter or by layer.
-        self._diagonals: dict[tuple[Metric, str], Tensor] = {}
-        self._traces: dict[tuple[Metric, str], Tensor] = {}
-        self._predictions = 0
-        self._outputs = 0
+        self._diagonals: dict[tuple[OutputMetric, str], Tensor] = {}
+        self._traces: dict[tuple[OutputMetric, str], Tensor] = {}
+        self._prediction_count = 0
+        self._output_count = 0
         self._fisher_trace = 0.0
 
     def add(self, forward: ForwardPass) -> None:
@@ -109,13 +114,13 @@ class Accumulator:
         outputs = forward.outputs
         if not outputs:
             return
-        self._predictions += max(map(logits.count_predictions, outputs))
-        self._outputs += sum(map(logits.count_outputs, outputs))
+        self._prediction_count += max(map(logits.count_predictions, outputs))
+        self._output_count += sum(map(logits.count_outputs, outputs))
         self._fisher_trace += sum(map(logits.fisher_trace, outputs))
         gates = gate_nodes(outputs)
         undecided: dict[object, Tensor] = {}
 
-        def add_call(metric: Metric, call: LayerCall) -> None:
+        def add_call(metric: OutputMetric, call: LayerCall) -> None:
             rows = self._add_gradients(metric, call)
             if metric == self._metrics[-1]:  # The inputs are the same for every metric.
                 has_gradient = _is_nonzero(rows)
@@ -136,7 +141,9 @@ class Accumulator:
                 open_gate(gate)
             forward.hooks.backward(outputs, forward.rademacher, add_undecided)
 
-    def _backward(self, forward: ForwardPass, metric: Metric, callback: Callable[[LayerCall], None]) -> None:
+    def _backward(
+        self, forward: ForwardPass, metric: OutputMetric, callback: Callable[[LayerCall], None]
+    ) -> None:
         pairs = zip(forward.rademacher, forward.outputs, strict=True)
         vectors = [_VECTORS[metric](rademacher, output.detach()) for rademacher, output in pairs]
         gradients = forward.hooks.backward(
@@ -147,7 +154,7 @@ class Accumulator:
             if gradient is not None:
                 _add_to(self._diagonals, (metric, name), at_least_float32(gradient.to_dense()).square())
 
-    def _add_gradients(self, metric: Metric, call: LayerCall) -> Tensor:
+    def _add_gradients(self, metric: OutputMetric, call: LayerCall) -> Tensor:
         layer = self._layers[call.layer]
         rows = layer.output_rows(call.output_gradient)
         self._factors[metric, call.layer].add(at_least_float32(rows))
@@ -175,12 +182,12 @@ class Accumulator:
         """The sums over all processes. ``bias_inputs`` has the constants that earlier tasks have set."""
         group = self._process_group
         self._sum_over_processes(device)
-        predictions = sum(group.all_gather_object(self._predictions))
+        predictions = sum(group.all_gather_object(self._prediction_count))
         moments = Moments(
             inputs={},
             gradients={metric: GradientMoments() for metric in self._metrics},
-            predictions=predictions,
-            outputs=sum(group.all_gather_object(self._outputs)),
+            prediction_count=predictions,
+            output_count=sum(group.all_gather_object(self._output_count)),
             fisher_trace=sum(group.all_gather_object(self._fisher_trace)) / max(predictions, 1),
         )
         for (metric, name), diagonal in self._diagonals.items():
@@ -216,7 +223,9 @@ class Accumulator:
             raise FloatingPointError("The curvature is not finite")
 
 
-def _add_to(sums: dict[tuple[Metric, str], Tensor], key: tuple[Metric, str], term: Tensor) -> None:
+def _add_to(
+    sums: dict[tuple[OutputMetric, str], Tensor], key: tuple[OutputMetric, str], term: Tensor
+) -> None:
     sums[key] = sums[key].add_(term) if key in sums else term
 
 

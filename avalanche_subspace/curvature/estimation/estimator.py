@@ -18,7 +18,7 @@ from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.curvature.blocks.layout import MatrixLayout
 from avalanche_subspace.curvature.estimation.accumulator import Accumulator, ForwardPass
 from avalanche_subspace.curvature.estimation.hooks import hooked
-from avalanche_subspace.curvature.estimation.moments import Metric, Moments
+from avalanche_subspace.curvature.estimation.moments import Moments, OutputMetric
 from avalanche_subspace.curvature.factors import rank_for
 from avalanche_subspace.curvature.layers import LinearLayer, factorable_layers
 
@@ -42,8 +42,8 @@ class Estimator:
     weights: Weights
     patterns: Sequence[str] | None = None
     rank: int | None = None
-    metrics: Sequence[Metric] = ("identity",)
-    with_traces: Sequence[Metric] = ()
+    metrics: Sequence[OutputMetric] = ("identity",)
+    with_traces: Sequence[OutputMetric] = ()
     factored: bool = True
     merge_adapters: bool = False
 

@@ -15,7 +15,7 @@ from avalanche_subspace.curvature.layers import LinearLayer
 
 # The matrix M in the Gauss–Newton matrix Jᵀ·M·J, where J is the Jacobian of the outputs by the weights. It is
 # the identity, the projection that removes the logits' mean, or the Fisher information of the softmax.
-Metric = Literal["identity", "centred", "fisher"]
+OutputMetric = Literal["identity", "centred", "fisher"]
 
 
 @dataclass
@@ -31,7 +31,7 @@ class InputMoments:
 
 @dataclass
 class GradientMoments:
-    """The sums over the samples for one ``Metric``.
+    """The sums over the samples for one ``OutputMetric``.
 
     Attributes:
         factors: each layer's G.
@@ -49,21 +49,21 @@ class Moments:
     """The measurement of one task.
 
     Attributes:
-        predictions: the number of samples, tokens or pixels that were counted.
-        outputs: the number of their outputs.
+        prediction_count: the number of samples, tokens or pixels that were counted.
+        output_count: the number of their outputs.
         fisher_trace: their mean trace of the softmax's Fisher information, 1 − Σp².
     """
 
     inputs: dict[str, InputMoments]
-    gradients: dict[Metric, GradientMoments]
-    predictions: int = 1
-    outputs: int = 1
+    gradients: dict[OutputMetric, GradientMoments]
+    prediction_count: int = 1
+    output_count: int = 1
     fisher_trace: float = 1.0
 
     def normalised_blocks(self, weights: Weights) -> BlockDiagonal:
         """The blocks of JᵀJ, each scaled to a mean eigenvalue of 1."""
         gradients = self.gradients["identity"]
-        outputs = max(self.outputs, 1)
+        outputs = max(self.output_count, 1)
         layers = {}
         for name, inputs in self.inputs.items():
             trace = (gradients.factors[name].traces() @ inputs.factor.traces() / inputs.count).item()
@@ -75,16 +75,18 @@ class Moments:
             diagonals[name] = DiagonalBlock(name, values / (mean or 1), true_mean_eigenvalue=mean / outputs)
         return BlockDiagonal(layers, diagonals)
 
-    def true_scale_blocks(self, weights: Weights, metric: Metric) -> BlockDiagonal:
+    def true_scale_blocks(self, weights: Weights, metric: OutputMetric) -> BlockDiagonal:
         """The blocks of the mean Jᵀ·M·J over the predictions, each with its exact trace."""
         gradients = self.gradients[metric]
         layers = {}
         for name in self.inputs:
             block = self._normalised_block(name, gradients)
-            trace = (block.outputs.traces() @ block.inputs.traces()).item()
-            layers[name] = block * max(gradients.exact_traces[name] / self.predictions / (trace or 1), 1e-30)
+            trace = (block.output_factor.traces() @ block.input_factor.traces()).item()
+            layers[name] = block * max(
+                gradients.exact_traces[name] / self.prediction_count / (trace or 1), 1e-30
+            )
         diagonals = {
-            name: DiagonalBlock(name, values / self.predictions)
+            name: DiagonalBlock(name, values / self.prediction_count)
             for name, values in weights.by_group(gradients.diagonals).items()
         }
         return BlockDiagonal(layers, diagonals)
@@ -99,8 +101,8 @@ class Moments:
     ) -> KroneckerBlock:
         return KroneckerBlock(
             self.layout(name),
-            outputs=gradients.factors[name].normalised(),
-            inputs=self.inputs[name].factor.normalised(),
+            output_factor=gradients.factors[name].normalised(),
+            input_factor=self.inputs[name].factor.normalised(),
             mean_input=self.inputs[name].mean,
             true_mean_eigenvalue=true_mean,
         )

@@ -8,7 +8,7 @@ from avalanche.models import IncrementalClassifier, MultiHeadClassifier, MultiTa
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from torch import Tensor, nn
 
-from avalanche_subspace.core.weights import ParameterGroup, Weights, child_name
+from avalanche_subspace.core.weights import StackedParameter, Weights, child_name
 from avalanche_subspace.hosts.avalanche.strategy import measuring
 from avalanche_subspace.models.incremental import IncrementalNetwork
 
@@ -43,11 +43,11 @@ class AvalancheWeights(Weights):
     def measuring(self) -> AbstractContextManager[None]:
         return measuring(self.model)
 
-    def groups(self) -> dict[str, ParameterGroup]:
+    def groups(self) -> dict[str, StackedParameter]:
         groups = super().groups()
         for name, halves in self._split_heads(groups):
             parameters = {half: groups.pop(half).parameters[half] for half in halves}
-            groups[name] = ParameterGroup(parameters, torch.cat(list(parameters.values())).shape)
+            groups[name] = StackedParameter(parameters, torch.cat(list(parameters.values())).shape)
         return groups
 
     def by_group(self, tensors: Mapping[str, Tensor], dim: int = 0) -> dict[str, Tensor]:

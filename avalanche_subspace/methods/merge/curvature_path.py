@@ -249,7 +249,7 @@ class CurvaturePath:
             weights, outputs=self._outputs, rank=self._rank, samples=self._samples, scaled=False
         )
         if isinstance(data, Curvature):
-            blocks = curvature.checked_sum_of(data).normalised
+            blocks = curvature.checked_sum_of(data, self._outputs).normalised
             self._check_covers(blocks, weights, data.sum.structure.trainable_when_fitted)
             return blocks
         with private_randomness(self._seed), ExitStack() as stack:

@@ -12,7 +12,7 @@ from avalanche_subspace.core.precision import full_precision
 from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.curvature.block_diagonal import BlockDiagonal
 from avalanche_subspace.curvature.blocks.base import Block, tensor_distance
-from avalanche_subspace.curvature.functions import MergedShare
+from avalanche_subspace.curvature.functions import MergeCoefficient
 from avalanche_subspace.methods.merge.buffers import BufferEstimator
 from avalanche_subspace.methods.merge.rounding import CompensatedRounding
 
@@ -82,7 +82,7 @@ class Interpolation:
         slopes = {name: torch.zeros_like(endpoints.end[name]) for name in endpoints.parameters}
         for block in self._blocks:
             slopes |= block.apply(
-                MergedShare(position).derivative, block.difference(endpoints.end, endpoints.start)
+                MergeCoefficient(position).derivative, block.difference(endpoints.end, endpoints.start)
             )
         return slopes
 
@@ -116,7 +116,7 @@ class Interpolation:
             for block in self._blocks:
                 for chunk in block.chunks(end):
                     for name, change in chunk.apply(
-                        MergedShare(position), chunk.difference(end, start)
+                        MergeCoefficient(position), chunk.difference(end, start)
                     ).items():
                         exact = start[name][chunk.rows] + change
                         rounding = self._rounding.get(name)

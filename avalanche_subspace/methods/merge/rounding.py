@@ -21,7 +21,7 @@ class CompensatedRounding:
 
     def __init__(self, layer: KroneckerBlock, damping: float) -> None:
         layer = layer.restricted({layer.layout.weight})
-        inputs = layer.inputs.normalised().low_rank(_RANK)
+        inputs = layer.input_factor.normalised().low_rank(_RANK)
         self._layout = layer.layout
         self._root = inputs.root[:, :, -_RANK:]
         self._isotropic = inputs.isotropic + damping

@@ -179,7 +179,11 @@ class SequentialMerge(Method[SequentialMergeConfig]):
         repeats = max(
             task.smallest // _DIAGONAL_BATCH_SIZE, 1
         )  # Batches that cannot be cut get several draws.
-        passes = replace(passes, each=[partial(_fisher_residuals, each) for each in passes.each] * repeats)
+        # The Fisher information of real values, under a unit Gaussian, is JᵀJ itself.
+        runs = (
+            passes.each if outputs == "values" else [partial(_fisher_residuals, run) for run in passes.each]
+        )
+        passes = replace(passes, each=list(runs) * repeats)
         estimator = Estimator(self.weights, self.config.parameters, factored=False)
         return estimator.measure(passes).normalised_blocks(self.weights)
 
