@@ -1,6 +1,10 @@
-"""The runner. A comparison goes through config, launch, run and report. The modules are not public."""
+"""The experiment runner behind the command line and ``compare``. Its modules are not public.
+
+A comparison passes through four packages: ``config`` expands a YAML file into runs, ``launch`` checks and
+starts them, ``run`` trains one of them, and ``report`` summarises the results.
+"""
 
 import warnings
 
-# Importing Avalanche raises this in every worker, though only its GEM needs a solver.
+# Importing Avalanche gives this warning in every worker, although only GEM needs the solver.
 warnings.filterwarnings("ignore", "no QP solver found")

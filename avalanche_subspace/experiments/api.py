@@ -1,4 +1,4 @@
-"""The runner from a script or a notebook."""
+"""The Python interface of the runner, for scripts and notebooks."""
 
 import json
 import os
@@ -24,7 +24,8 @@ from avalanche_subspace.experiments.request import Request
 if TYPE_CHECKING:
     from torch import nn
 
-_FIGURES = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting")
+_MAIN_METRICS = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting")
+_OTHER_METRICS = ("final_accuracy", "forward_transfer", "learning_accuracy", "stored_bytes")
 
 
 def compare(
@@ -39,10 +40,10 @@ def compare(
 ) -> pd.DataFrame:
     """Do what ``avalanche-subspace run`` does, and return ``load_results(output)``.
 
-    The runs have processes of their own, so your classes must be in a module that those can import.
+    Each run has its own process, so your classes must be defined in an importable module.
 
     Args:
-        config: a shipped name, the path of a YAML file, or a dictionary with the same keys.
+        config: the name of a shipped config, the path of a YAML file, or a dictionary with the same keys.
         output: the folder for the runs. Runs that are finished there are not repeated.
         overrides: settings to change, such as ``{"optimizer.lr": 0.1}``.
         methods: the methods to run. By default, all.
@@ -59,20 +60,24 @@ def compare(
         >>> list(table["method"])
         ['naive']
     """
-    changes = dict(overrides or {}) | ({"seeds": list(seeds)} if len(seeds) else {})
+    changes = dict(overrides or {})
+    if len(seeds):
+        changes["seeds"] = list(seeds)
     with _as_value_error():
-        source = _as_data(config) if isinstance(config, Mapping) else find_config(os.fspath(config))
+        source = _as_json_data(config) if isinstance(config, Mapping) else find_config(os.fspath(config))
         chosen = (methods,) if isinstance(methods, str) else tuple(methods)
-        failures = _in_new_process(Request(source, Path(output), _as_data(changes), chosen, jobs, processes))
-    if (table := load_results(output)).empty:
+        request = Request(source, Path(output), _as_json_data(changes), chosen, jobs, processes)
+        failures = _run_in_subprocess(request)
+    table = load_results(output)
+    if table.empty:
         raise RuntimeError("\n".join(["The comparison failed:", *failures]))
     return table
 
 
 def load_results(output: str | Path) -> pd.DataFrame:
-    """The finished runs of an output folder, one row each. A warning names any others.
+    """Return a table with one row for each finished run in an output folder. A warning names the others.
 
-    The columns are ``method``, ``seed``, ``order`` if there are orders, each key of a grid, the figures of
+    The columns are ``method``, ``seed``, ``order`` if there are orders, each key of a grid, the metrics of
     the report as fractions (those on validation data start with ``validation_``), ``stored_bytes``,
     ``seconds``, ``accuracy_matrix`` and ``folder``. A search's trials are in ``output/_search``.
 
@@ -81,31 +86,35 @@ def load_results(output: str | Path) -> pd.DataFrame:
         >>> table.groupby("method")["average_accuracy"].mean().index.tolist()
         ['ours']
     """
+    folder = OutputFolder(Path(output))
     with _as_value_error():
-        require_runs(folder := OutputFolder(Path(output)))
-        variants, missing = load_variants(folder), unfinished_runs(folder)
-    if missing:
-        warnings.warn(
-            f"Left out: {'; '.join(f'{run} ({state})' for run, state in missing.items())}", stacklevel=2
-        )
-    return pd.DataFrame(
-        [_row(result, v.folders[draw]) for v in variants for draw, result in sorted(v.results.items())]
-    )
+        require_runs(folder)
+        variants = load_variants(folder)
+        unfinished = unfinished_runs(folder)
+    if unfinished:
+        listing = "; ".join(f"{run} ({state})" for run, state in unfinished.items())
+        warnings.warn(f"Left out: {listing}", stacklevel=2)
+    rows = [
+        _row(result, variant.folders[key])
+        for variant in variants
+        for key, result in sorted(variant.results.items())
+    ]
+    return pd.DataFrame(rows)
 
 
 def load_model(run: str | Path, *, trusted: bool = False) -> "nn.Module":
-    """The model that one run scored, on the CPU and in evaluation mode, with its heads as they have grown.
+    """Load the final model of a run, as it was scored, on the CPU and in evaluation mode.
 
-    Its ``class_names`` has the name for each output, or one such list for each task head. Its
-    ``normalization`` is the mean and deviation that the benchmark's ``normalize`` used, or None.
+    The model's ``class_names`` has the name of each output, or one such list for each task head. Its
+    ``normalization`` is the mean and standard deviation that the benchmark's ``normalize`` used, or None.
 
     No stored code runs, and nothing is imported from the output folder. A class of your own must be
     importable from elsewhere, or have been imported.
 
     Args:
         run: the run's folder.
-        trusted: whether its config may build the model with any installed function. Otherwise it may name
-            only modules, your own functions, and the model builders of well-known libraries.
+        trusted: whether the run's config may build the model with any installed function. Otherwise it may
+            name only ``nn.Module`` classes, your own functions, and model builders of well-known libraries.
 
     Examples:
         >>> model = load_model(finished / "ours" / "seed-0")
@@ -120,32 +129,35 @@ def load_model(run: str | Path, *, trusted: bool = False) -> "nn.Module":
 
 def _row(result: Result, folder: RunFolder) -> dict[str, object]:
     row: dict[str, object] = {"method": result["method"], "seed": result["seed"], **result["grid"]}
-    row |= {
-        key: result.get(key)
-        for key in (*_FIGURES, "final_accuracy", "forward_transfer", "learning_accuracy", "stored_bytes")
-    }
-    row |= {} if result["order"] is None else {"order": result["order"]}
-    row |= {f"validation_{key}": result["validation"].get(key) for key in _FIGURES if result["validation"]}
-    row = {
-        key: float("nan") if value is None and key not in result["grid"] else value
-        for key, value in row.items()
-    }
-    return row | {
-        "seconds": result["seconds"],
-        "accuracy_matrix": result["accuracy_matrix"],
-        "folder": str(folder.path),
-    }
+    for key in (*_MAIN_METRICS, *_OTHER_METRICS):
+        row[key] = _nan_if_none(result.get(key))
+    if result["order"] is not None:
+        row["order"] = result["order"]
+    if result["validation"]:
+        for key in _MAIN_METRICS:
+            row[f"validation_{key}"] = _nan_if_none(result["validation"].get(key))
+    row["seconds"] = result["seconds"]
+    row["accuracy_matrix"] = result["accuracy_matrix"]
+    row["folder"] = str(folder.path)
+    return row
 
 
-def _in_new_process(request: Request) -> list[str]:
-    """Workers that started from here would import the caller's script, and run it again."""
+def _nan_if_none(value: object) -> object:
+    return float("nan") if value is None else value
+
+
+def _run_in_subprocess(request: Request) -> list[str]:
+    """Carry out the request in a new interpreter, and return the errors of the runs that failed.
+
+    Workers started from this process would import the caller's script, and so run it again.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUTF8": "1"}
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "request")).write_bytes(pickle.dumps(request))
+        file = Path(scratch, "request")
+        file.write_bytes(pickle.dumps(request))
         code = f"from {Request.__module__} import carry_out_file; carry_out_file({str(file)!r})"
-        with Popen(
-            [sys.executable, "-c", code], env=environment, stdout=PIPE, stderr=STDOUT, encoding="utf-8"
-        ) as process:
+        command = [sys.executable, "-c", code]
+        with Popen(command, env=environment, stdout=PIPE, stderr=STDOUT, encoding="utf-8") as process:
             try:
                 for line in process.stdout or ():
                     print(line, end="", file=sys.stderr)  # A notebook shows only what Python prints.
@@ -156,24 +168,29 @@ def _in_new_process(request: Request) -> list[str]:
             raise RuntimeError(
                 f"The comparison failed with status {process.returncode}. Its output is above."
             )
-        if isinstance(outcome := pickle.loads(file.read_bytes()), UsageError):
-            raise outcome
+        outcome = pickle.loads(file.read_bytes())
+    if isinstance(outcome, UsageError):
+        raise outcome
     return outcome
 
 
-def _as_data(value: Any) -> Any:
-    """With only what a file could hold."""
-    return json.loads(json.dumps(value, default=_plain))
+def _as_json_data(value: Any) -> Any:
+    """Convert a config given in Python to the types that a config file can hold."""
+    return json.loads(json.dumps(value, default=_encode))
 
 
-def _plain(value: Any) -> Any:
+def _encode(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, range | Mapping):
-        return list(value) if isinstance(value, range) else dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, Mapping):
+        return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    if (name := getattr(value, "__qualname__", "<")).count("<") or value.__module__ == "__main__":
+    # Instances have no qualified name, and that of a lambda or a local class contains "<".
+    name = getattr(value, "__qualname__", None)
+    if name is None or "<" in name or value.__module__ == "__main__":
         raise ValueError(
             f"A config cannot hold {value!r}. Give a class or function from a module that can be imported, "
             "as {'type': it, ...its arguments}."

@@ -11,53 +11,72 @@ from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.request import Request, carry_out
 
-FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+EXIT_FAILED = 1
+EXIT_USAGE = 2  # As argparse exits.
+EXIT_INTERRUPTED = 130  # As a shell reports Ctrl-C.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments, overrides = _parse(argv)
+    try:
+        return _dispatch(arguments, overrides)
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAILED
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command resumes from the last finished experience.", file=sys.stderr)
+        return EXIT_INTERRUPTED
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    """Return the parsed options, and the ``KEY=VALUE`` overrides."""
     parser = _parser()
     arguments, overrides = parser.parse_known_args(argv)
     if arguments.command == "run":
-        # An override typed after one of these lists has been taken for an item of it.
-        for items in (arguments.methods, arguments.seeds):
-            overrides += [item for item in items if "=" in item]
-            items[:] = [part for item in items if "=" not in item for part in item.split(",") if part]
+        # argparse takes an override that follows one of these lists for an item of the list.
+        overrides += [word for word in (*arguments.methods, *arguments.seeds) if "=" in word]
+        arguments.methods = _list_items(arguments.methods)
+        arguments.seeds = _list_items(arguments.seeds)
     for extra in overrides:
         if arguments.command != "run" or extra.startswith("-") or "=" not in extra:
             parser.error(f"unrecognized argument {extra}. An override of run has the form optimizer.lr=0.1")
-    try:
-        if arguments.command == "list":
-            print(catalog.listing())
-            return 0
-        if arguments.command == "report":
-            from avalanche_subspace.experiments.report.writing import show_report
+    return arguments, overrides
 
-            show_report(arguments.folder, arguments.baseline)
-            return 0
-        if arguments.command == "status":
-            from avalanche_subspace.experiments.report.status import status
 
-            print(status(OutputFolder(arguments.folder)))
-            return 0
-        return FAILED if carry_out(_request(arguments, overrides)) else 0
-    except (UsageError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return MISUSED if isinstance(error, UsageError) else FAILED
-    except KeyboardInterrupt:
-        print("\nInterrupted. The same command goes on from the last finished experience.", file=sys.stderr)
-        return INTERRUPTED
+def _list_items(words: list[str]) -> list[str]:
+    """Drop the overrides, and split the other words at commas."""
+    return [item for word in words if "=" not in word for item in word.split(",") if item]
+
+
+def _dispatch(arguments: argparse.Namespace, overrides: list[str]) -> int:
+    if arguments.command == "list":
+        print(catalog.listing())
+    elif arguments.command == "report":
+        from avalanche_subspace.experiments.report.writing import show_report
+
+        show_report(arguments.folder, arguments.baseline)
+    elif arguments.command == "status":
+        from avalanche_subspace.experiments.report.status import status
+
+        print(status(OutputFolder(arguments.folder)))
+    else:
+        failures = carry_out(_request(arguments, overrides))
+        if failures:
+            return EXIT_FAILED
+    return 0
 
 
 def _request(arguments: argparse.Namespace, overrides: list[str]) -> Request:
     seeds = [f"seeds=[{', '.join(arguments.seeds)}]"] if arguments.seeds else []
     return Request(
-        catalog.find_config(arguments.config),
-        arguments.output,
-        parse_overrides([*overrides, *seeds]),
-        tuple(arguments.methods),
-        arguments.jobs,
-        arguments.processes,
-        "slurm" if arguments.slurm else None,
+        config=catalog.find_config(arguments.config),
+        output=arguments.output,
+        overrides=parse_overrides([*overrides, *seeds]),
+        methods=tuple(arguments.methods),
+        jobs=arguments.jobs,
+        processes=arguments.processes,
+        cluster="slurm" if arguments.slurm else None,
     )
 
 
@@ -70,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a config, or go on with it, and write its report",
+        help="run or resume a config, and write its report",
         usage="%(prog)s CONFIG --output DIR [options] [KEY=VALUE ...]",
         epilog="KEY=VALUE overrides a setting, as in optimizer.lr=0.1 or methods.bulk.plugins.0.k=5.",
     )

@@ -1,13 +1,13 @@
-"""What the JSON files of an output folder hold. Accuracies are fractions."""
+"""The contents of the JSON files in an output folder. Accuracies are fractions."""
 
 from typing import Any, NotRequired, TypedDict
 
-# A grid's values at one point, by dotted key.
+# One point of a hyperparameter grid: a value for each dotted key, such as optimizer.lr.
 Point = dict[str, Any]
 
 
 class Figures(TypedDict):
-    """Those of one classifier on one stream.
+    """The accuracy matrix of one classifier on one stream, and the metrics computed from it.
 
     Attributes:
         accuracy_matrix: row i has each experience's accuracy after experience i. Joint training has one row.
@@ -29,6 +29,8 @@ class Figures(TypedDict):
 
 
 class Hardware(TypedDict):
+    """The machine that a run trained on."""
+
     device: str
     processor: str
     threads: int
@@ -36,29 +38,34 @@ class Hardware(TypedDict):
     precision: NotRequired[str]
 
 
-class Origin(TypedDict):
+class Provenance(TypedDict):
+    """The code and the machine that produced a result."""
+
     versions: dict[str, str]
     commit: str | None
     hardware: Hardware
 
 
-class Result(Figures, Origin):
-    """``result.json``: the figures on the test set, the ``versions``, ``commit`` and ``hardware``, and these.
+class Result(Figures, Provenance):
+    """The content of ``result.json``.
+
+    The file has the keys of ``Figures`` for the test set, the ``versions``, ``commit`` and ``hardware``, and
+    the keys below.
 
     Attributes:
         method: the method's name.
         seed: the training seed.
         order: the value from ``orders``, or null.
-        stored_bytes: what the method keeps after the last experience, besides the model and the optimiser.
+        stored_bytes: what the method stores after the last experience, besides the model and the optimiser.
             Images count one byte for each value.
         grid: this grid point's values.
         seconds: the time of training and evaluation, without loading data or saving.
         scenario: such as ``class-incremental``, ``task-incremental`` or ``domain-incremental``.
         forward_transfer: the mean, over all experiences but the first, of the accuracy just before it is
             trained minus the untrained model's. It is null unless it was asked for.
-        other_classifiers: the figures of ``training_head`` for iCaRL, whose main ones are nearest-mean,
+        other_classifiers: the metrics of ``training_head`` for iCaRL, whose main classifier is nearest-mean,
             and of ``nearest_mean`` or ``classifier`` for PODNet, AANet and DyTox.
-        validation: the figures on the held-out samples, or null.
+        validation: the metrics on the held-out samples, or null.
     """
 
     method: str
@@ -74,27 +81,35 @@ class Result(Figures, Origin):
 
 
 class Curve(TypedDict):
+    """The values of one TensorBoard scalar."""
+
     steps: list[int]
     values: list[float]
 
 
 class Scalars(TypedDict):
-    """The losses and our plugins' tags, and the step at which each experience ended."""
+    """The content of ``scalars.json``: the curves by tag, and the step at which each experience ended."""
 
     curves: dict[str, Curve]
     boundaries: list[int]
 
 
-class Inputs(TypedDict, total=False):
-    """Digests of the user's data files, of the streams, and of the user's Python files by module."""
+class Fingerprints(TypedDict, total=False):
+    """The content of ``inputs.json``: digests that show whether a run's data or code has changed.
+
+    Attributes:
+        source: the digest of the user's data files, however they are split into experiences.
+        data: the digest of the streams.
+        files: the digest of each of the user's Python modules.
+    """
 
     source: str | None
     data: str
     files: dict[str, str]
 
 
-class About(TypedDict, total=False):
-    """What the report says of the comparison as a whole."""
+class ComparisonInfo(TypedDict, total=False):
+    """The content of ``comparison.json``, which describes the comparison as a whole."""
 
     name: str
     description: str
@@ -106,5 +121,5 @@ class About(TypedDict, total=False):
 
 
 def changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """Of the modules that both have."""
+    """Return the modules that are in both mappings, with different digests."""
     return [name for name, digest in now.items() if before.get(name, digest) != digest]

@@ -1,4 +1,4 @@
-"""The one function that the command line and ``compare`` both call."""
+"""The entry point that the command line and ``compare`` share."""
 
 import pickle
 import sys
@@ -9,12 +9,16 @@ from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.records import Point
 
+# More than any one machine has GPUs, so a larger number is a typing mistake.
 MAX_PROCESSES = 64
 
 
 @dataclass(frozen=True)
 class Request:
-    """A comparison to run. ``config`` is a file, or what one would hold, and ``cluster`` is submitit's."""
+    """A comparison to run, with the options of the ``run`` command.
+
+    ``config`` is a YAML file or its parsed content. ``cluster`` is the name of a submitit backend.
+    """
 
     config: Path | Arguments
     output: Path
@@ -30,7 +34,7 @@ class Request:
 
 
 def carry_out(request: Request) -> list[str]:
-    """Do whichever runs are not finished, and write the report. Returns the errors of those that failed."""
+    """Train the unfinished runs, write the report, and return the errors of the runs that failed."""
     from avalanche_subspace.experiments.launch.sweep import sweep
     from avalanche_subspace.experiments.report.writing import show_report
 
@@ -42,15 +46,16 @@ def carry_out(request: Request) -> list[str]:
             f"--processes is limited to {MAX_PROCESSES} on one machine. For several, use torchrun."
         )
     failures = sweep(request)
-    if failures is not None:
-        show_report(request.output)
+    if failures is None:  # Under torchrun, only rank 0 reports.
+        return []
+    show_report(request.output)
     if failures:
         print(f"{len(failures)} of the runs failed. The same command tries them again.", file=sys.stderr)
-    return failures or []
+    return failures
 
 
 def carry_out_file(file: str) -> None:
-    """For a new process. The pickled request is replaced by the outcome."""
+    """Carry out the request that is pickled in ``file``, and overwrite the file with the pickled outcome."""
     outcome: list[str] | UsageError
     try:
         outcome = carry_out(pickle.loads(Path(file).read_bytes()))

@@ -14,12 +14,12 @@ FORMAT_VERSION = 1
 
 
 class DamagedError(UsageError):
-    """A file of ours has been cut short."""
+    """A stored file is truncated or corrupt."""
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of ``path`` once all of it is on disk."""
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file that replaces ``path`` once it is completely on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -32,7 +32,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic(path) as file:
+    with atomic_write(path) as file:
         file.write(text.encode())
 
 
@@ -41,13 +41,17 @@ def write_json(path: Path, data: Mapping[str, object], indent: int | None = 1) -
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file that this or an earlier release wrote."""
     try:
-        return migration.json_file(path.name, supported(json.loads(path.read_bytes()), path))
+        data = json.loads(path.read_bytes())
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: {error}") from error
+    check_format(data, path)
+    return migration.json_file(path.name, data)
 
 
-def supported(data: Any, path: Path) -> Any:
+def check_format(data: Any, path: Path) -> None:
+    """Refuse data that has no format version, or a newer one than this release reads."""
     if not isinstance(data, dict) or "format_version" not in data:
         raise UsageError(f"{path} was not written by avalanche-subspace")
     if data["format_version"] > FORMAT_VERSION:
@@ -55,4 +59,3 @@ def supported(data: Any, path: Path) -> Any:
             f"{path} has format {data['format_version']}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade avalanche-subspace."
         )
-    return data

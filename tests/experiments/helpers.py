@@ -44,7 +44,7 @@ def run(folder, *arguments, **changes):
 
 
 def run_here(folder, **changes):
-    """The config's one run, in this process and without a report. Returns its folder."""
+    """Train the config's only run in this process, without a report, and return its folder."""
     [only] = check_names(expand(load_config(write_config(folder, **changes))))
     output = OutputFolder(folder / "out")
     output.run(only.folder).path.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def curves(run_folder):
 
 
 def outcome(run_folder):
-    """All that must be equal between two runs that are the same."""
+    """Return the weights, accuracy matrix and curves, which equivalent runs must have in common."""
     weights = torch.load(run_folder / "weights.pt", weights_only=True)
     logged = {tag: points for tag, points in curves(run_folder).items() if tag != "Comparison/seconds"}
     return {name: w.tolist() for name, w in weights.items()}, result(run_folder)["accuracy_matrix"], logged

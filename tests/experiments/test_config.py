@@ -6,7 +6,7 @@ from avalanche_subspace.experiments.config.schema import load_config
 from avalanche_subspace.experiments.config.yaml_files import dump_yaml, parse_overrides, parse_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.launch.check import check_names, try_building
-from avalanche_subspace.experiments.launch.remarks import remarks
+from avalanche_subspace.experiments.launch.ineffective import check_ineffective_settings
 from tests.experiments.helpers import USER, write_config
 
 CLEAN = """\
@@ -238,9 +238,8 @@ def test_transforms_may_be_bare_names(tmp_path):
 )
 def test_settings_without_their_seeming_effect_are_named(tmp_path, overrides, words):
     runs = runs_of(tmp_path, CLEAN, *overrides)
-    said = remarks(
-        load_config(tmp_path / "config.yaml", changes := parse_overrides(overrides)), list(changes), runs
-    )
+    changes = parse_overrides(overrides)
+    said = check_ineffective_settings(load_config(tmp_path / "config.yaml", changes), list(changes), runs)
     assert [words in line for line in said] == ([True] if words else [])
 
 
@@ -249,7 +248,7 @@ def test_a_stored_config_with_its_defaults_reads_back_as_the_same_run(tmp_path, 
     for run in check_names(
         list({r.method: r for r in expand(load_config(catalog.find_config(name)))}.values())
     ):
-        assert runs_of(tmp_path, dump_yaml(run.as_config()))[0].in_force == run.in_force
+        assert runs_of(tmp_path, dump_yaml(run.as_config()))[0].resolved == run.resolved
 
 
 @pytest.mark.parametrize(
@@ -262,6 +261,7 @@ def test_a_stored_config_with_its_defaults_reads_back_as_the_same_run(tmp_path, 
     ],
 )
 def test_settings_that_would_mislead_are_refused(tmp_path, overrides, words):
-    runs, changes = runs_of(tmp_path, CLEAN, *overrides), parse_overrides(overrides)
+    runs = runs_of(tmp_path, CLEAN, *overrides)
+    changes = parse_overrides(overrides)
     with pytest.raises(UsageError, match=words):
-        remarks(load_config(tmp_path / "config.yaml", changes), list(changes), runs)
+        check_ineffective_settings(load_config(tmp_path / "config.yaml", changes), list(changes), runs)

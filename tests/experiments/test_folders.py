@@ -1,4 +1,4 @@
-"""We never overwrite or merge what is not ours, and resume exactly when nothing that matters has changed."""
+"""The runner spares the user's files, keeps comparisons apart, and resumes only unchanged runs."""
 
 import json
 import shutil
@@ -85,12 +85,10 @@ def test_two_comparisons_are_not_merged(moved, capsys):
     shutil.copytree(moved / "out", moved / "second")
     assert main(["report", str(moved)]) == 2
     assert f"{moved / 'out'}, {moved / 'second'}" in capsys.readouterr().err
-    stranger = shutil.copytree(moved / RUN, moved / "out/naive/seed-1")
-    (stranger / "config.yaml").write_text(
-        (stranger / "config.yaml").read_text().replace("lr: 0.1", "lr: 0.7")
-    )
-    (stranger / "result.json").write_text(
-        json.dumps(json.loads((stranger / "result.json").read_text()) | {"seed": 1})
+    copied = shutil.copytree(moved / RUN, moved / "out/naive/seed-1")
+    (copied / "config.yaml").write_text((copied / "config.yaml").read_text().replace("lr: 0.1", "lr: 0.7"))
+    (copied / "result.json").write_text(
+        json.dumps(json.loads((copied / "result.json").read_text()) | {"seed": 1})
     )
     assert main(["report", str(moved / "out")]) == 2
     assert "optimizer.lr is 0.1 in one and 0.7" in capsys.readouterr().err
@@ -116,7 +114,8 @@ def test_every_method_is_in_a_figure(tmp_path):
 def test_the_loaded_model_gives_the_reported_accuracy(moved, lost):
     for name in lost:
         (moved / RUN / name).unlink()
-    model, [row] = load_model(moved / RUN), load_results(moved / "out").to_dict("records")
+    model = load_model(moved / RUN)
+    [row] = load_results(moved / "out").to_dict("records")
     x, y = map(
         torch.cat,
         zip(*(all_samples(e.dataset) for e in SplitNpz(moved / "d.npz", 2, seed=0).test_stream), strict=True),

@@ -22,7 +22,7 @@ from tests.experiments.helpers import result, run_here
 from tests.helpers import all_samples
 from tests.plugins.test_every_strategy import ARGUMENTS, STRATEGIES
 
-# They download a backbone, train no classifier, or need an argument that a config cannot hold.
+# These strategies download a backbone, train no classifier, or need an argument that a config cannot hold.
 UNNAMEABLE = {
     "AR1",
     "ExpertGateStrategy",
@@ -74,11 +74,12 @@ def with_features():
 
 
 class Odd(nn.Module):
-    """Not all of it is tensors."""
+    """A model with attributes that are not tensors: a NumPy array and a lambda."""
 
     def __init__(self):
         super().__init__()
-        self.layer, self.order = nn.Linear(64, 10), np.random.permutation(64)
+        self.layer = nn.Linear(64, 10)
+        self.order = np.random.permutation(64)
         self.run = lambda x: self.layer(x[:, self.order])
 
     def forward(self, x):
@@ -91,7 +92,8 @@ class Reversing(SupervisedPlugin):
 
 
 def assert_gives_the_reported_accuracy(folder, config):
-    [only], model = check_names(expand(load_config(config))), load_model(folder.path)
+    [only] = check_names(expand(load_config(config)))
+    model = load_model(folder.path)
     accuracies = []
     for experience in build_streams(only.settings.benchmark, 0).test:
         x, y = all_samples(experience.dataset)
@@ -121,7 +123,8 @@ def test_predictions_that_a_plugin_has_changed_are_not_passed_off(tmp_path):
 
 
 def test_nothing_in_the_folder_runs(tmp_path, monkeypatch):
-    folder, marker = run_here(tmp_path), tmp_path / "marker"
+    folder = run_here(tmp_path)
+    marker = tmp_path / "marker"
 
     class Payload:
         def __reduce__(self):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from avalanche_subspace.datasets import SplitDigits
-from avalanche_subspace.experiments.run import pace
+from avalanche_subspace.experiments.run import progress_printer
 from avalanche_subspace.models import MLP
 from avalanche_subspace.strategies.loading import Batches
 from tests.experiments.helpers import curves, outcome, result, run, run_here
@@ -75,8 +75,10 @@ def test_early_stopping_ends_with_the_best_epoch_on_validation_data(tmp_path):
 
 
 def test_forward_transfer_is_measured_against_the_untrained_model(tmp_path):
-    measured, plain = run_here(tmp_path / "a", forward_transfer=True), run_here(tmp_path / "b")
-    model, matrix = untrained(), result(measured.path)["accuracy_matrix"]
+    measured = run_here(tmp_path / "a", forward_transfer=True)
+    plain = run_here(tmp_path / "b")
+    model = untrained()
+    matrix = result(measured.path)["accuracy_matrix"]
     samples = [all_samples(e.dataset) for e in SplitDigits(3, first_experience_classes=6, seed=0).test_stream]
     gains = [
         matrix[i - 1][i] - (model(samples[i][0]).argmax(dim=1) == samples[i][1]).double().mean()
@@ -125,7 +127,7 @@ def test_avalanches_baselines_run_from_a_config_on_our_cnn(tmp_path, strategy):
 
 
 def test_a_long_run_says_how_far_it_is(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(pace, "INTERVAL_SECONDS", 0)
+    monkeypatch.setattr(progress_printer, "INTERVAL_SECONDS", 0)
     run_here(tmp_path, training={"train_mb_size": 200, "train_epochs": 2})
     shares = [
         int(s)

@@ -12,7 +12,7 @@ from tests.datasets.test_half_first import write_imagenet
 from tests.experiments.helpers import REPLAY, USER, curves, result, run, write_config
 from tests.helpers import torchrun
 
-IDENTICAL = f"{USER}.Identical"
+IDENTICAL = f"{USER}.AssertSynchronised"
 TRACKER = {"type": "avalanche_subspace.curvature.Tracker", "mixed_precision": False}
 PROJECTION = {
     "type": "SubspaceProjectionPlugin",
@@ -103,7 +103,8 @@ def assert_same_run(folder, reference):
         weights(folder), weights(reference), atol=2e-5, rtol=1e-4, msg=lambda m: f"{folder}: {m}"
     )
     assert result(folder)["accuracy_matrix"] == result(reference)["accuracy_matrix"], folder
-    ours, theirs = curves(folder), curves(reference)
+    ours = curves(folder)
+    theirs = curves(reference)
     assert ours.keys() == theirs.keys()
     for tag in ours.keys() - {"Comparison/seconds", "Hessian/residual"}:
         torch.testing.assert_close(ours[tag], theirs[tag], atol=1e-3, rtol=1e-3, msg=f"{folder}: {tag}")
@@ -126,8 +127,9 @@ def test_two_processes_under_torchrun_compute_what_one_does(tmp_path, name):
 
 @pytest.mark.slow
 def test_a_failure_in_one_process_ends_all_and_any_number_goes_on(tmp_path):
-    trigger, folder = tmp_path / "trigger", tmp_path / "out/ours/seed-0"
-    plugins = [PROTECTION, {"type": f"{USER}.Mishap", "trigger": str(trigger)}]
+    trigger = tmp_path / "trigger"
+    folder = tmp_path / "out/ours/seed-0"
+    plugins = [PROTECTION, {"type": f"{USER}.LastRankFault", "trigger": str(trigger)}]
     changes = {"methods": {"ours": {"strategy": REPLAY, "plugins": plugins}}}
     assert run(tmp_path / "whole", **changes) == 0
     for order, error in (
@@ -148,7 +150,7 @@ def test_a_slurm_job_shares_its_batches_with_dropout_and_loader_workers(tmp_path
     benchmark = {"type": "HalfFirstImageNet", "root": str(write_imagenet(tmp_path)), "classes": 4, "steps": 1}
     method = {
         "strategy": {"type": "DyTox", "warmup_epochs": 1, "num_workers": 1, "train_mb_size": 3} | OURS,
-        "plugins": [IDENTICAL, {"type": f"{USER}.Rows", "file": str(tmp_path / "rows")}],
+        "plugins": [IDENTICAL, {"type": f"{USER}.BatchSizeLog", "file": str(tmp_path / "rows")}],
     }
     config = write_config(
         tmp_path,

@@ -10,7 +10,8 @@ from scipy.stats import ttest_rel
 
 from avalanche_subspace.experiments.cli import main
 from avalanche_subspace.experiments.report import tables
-from avalanche_subspace.experiments.report.figures import _accuracy_figures, _panels
+from avalanche_subspace.experiments.report.figures import _accuracy_figures
+from avalanche_subspace.experiments.report.plotting import make_panels
 from avalanche_subspace.experiments.report.results import Variant
 from avalanche_subspace.experiments.run.recording import figures_of
 
@@ -44,12 +45,14 @@ def rows(output):
 
 
 def test_means_deviations_and_paired_intervals(tmp_path):
-    base, better = [0.5, 0.6, 0.7, 0.1], [0.52, 0.65, 0.71]
+    base = [0.5, 0.6, 0.7, 0.1]
+    better = [0.52, 0.65, 0.71]
     for method, values in (("base", base), ("better", better)):
         for seed, value in enumerate(values):
             store(tmp_path, method, seed, value)
     assert main(["report", str(tmp_path), "--baseline", "base"]) == 0
-    row, report = rows(tmp_path)["better"], (tmp_path / "report.md").read_text()
+    row = rows(tmp_path)["better"]
+    report = (tmp_path / "report.md").read_text()
     low, high = ttest_rel(better, base[:3]).confidence_interval()
     assert float(row["average_accuracy_std"]) == pytest.approx(np.std(better, ddof=1))
     assert float(row["average_accuracy_difference"]) == pytest.approx((low + high) / 2)
@@ -116,7 +119,8 @@ def test_the_interval_is_over_the_orders_means(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_the_latex_table_marks_the_best_and_compiles_alone_and_in_a_paper(tmp_path):
-    store(tmp_path, "λ_é 日", 0, 0.5), store(tmp_path, "b", 0, 0.7)
+    store(tmp_path, "λ_é 日", 0, 0.5)
+    store(tmp_path, "b", 0, 0.7)
     assert main(["report", str(tmp_path)]) == 0
     assert re.search(r"b & 1 & .textbf{70.00}.* 1 & 50.00", (tmp_path / "table.tex").read_text(), re.DOTALL)
     (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
@@ -149,6 +153,6 @@ def test_the_accuracy_figure_weighs_a_large_experience_by_its_samples():
 
 
 def test_the_lowest_panel_of_each_column_has_a_numbered_axis():
-    _, panels = _panels(4, 3, (2, 2), "experience", "accuracy")
+    _, panels = make_panels(4, 3, (2, 2), "experience", "accuracy")
     assert [bool(panel.get_xlabel()) for panel in panels] == [False, True, True, True]
     assert [bool(panel.get_xticklabels()) for panel in panels] == [False, True, True, True]

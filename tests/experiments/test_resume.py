@@ -24,13 +24,13 @@ RUN = Path("out", "ours", "seed-0")
 
 
 def settings(folder, strategy=REPLAY, plugins=OURS):
-    accident = {"type": f"{USER}.Accident", "trigger": str(folder / "trigger")}
+    fault = {"type": f"{USER}.Fault", "trigger": str(folder / "trigger")}
     return {
         "benchmark": {"type": "SplitDigits", "n_experiences": 5},
         "model": f"{USER}.Net",
         "optimizer": {"type": "Adam", "lr": 0.01},
         "training": {"train_mb_size": 32, "train_epochs": 3},
-        "methods": {"ours": {"strategy": strategy, "plugins": [*plugins, accident]}},
+        "methods": {"ours": {"strategy": strategy, "plugins": [*plugins, fault]}},
     }
 
 
@@ -56,7 +56,8 @@ def wait_for(condition):
 @pytest.mark.parametrize("name", ["cumulative", "ewc", "si", "lwf", "agem", "er_ace", "der", "icarl"])
 @pytest.mark.slow
 def test_every_baseline_resumes_after_a_kill_in_its_second_experience(tmp_path, name):
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
     assert run(whole, **settings(whole, BASELINES[name], [])) == 0
     broken.mkdir()
     (broken / "trigger").write_text("kill")
@@ -67,7 +68,9 @@ def test_every_baseline_resumes_after_a_kill_in_its_second_experience(tmp_path, 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.slow
 def test_kills_at_random_moments(tmp_path, unbroken, unbroken_folder, seed):
-    moments, statuses, length = random.Random(seed), [], result(unbroken_folder)["seconds"]
+    moments = random.Random(seed)
+    statuses = []
+    length = result(unbroken_folder)["seconds"]
 
     def worker():
         for child in psutil.Process().children(recursive=True):
@@ -129,7 +132,8 @@ def test_a_full_disk(tmp_path, unbroken, room, capsys):
 
 
 def test_a_checkpoint_does_not_carry_the_data_and_notices_other_data(tmp_path, capsys):
-    x, y = np.random.rand(8000, 64).astype(np.float32), np.arange(8000) % 6
+    x = np.random.rand(8000, 64).astype(np.float32)
+    y = np.arange(8000) % 6
     np.savez(tmp_path / "data.npz", x=x, y=y)
     benchmark = {"type": "SplitNpz", "path": str(tmp_path / "data.npz"), "n_experiences": 3}
     changes = {"benchmark": benchmark, "methods": {"ours": {"strategy": REPLAY, "plugins": OURS}}}
@@ -193,7 +197,8 @@ def test_a_second_command_in_the_same_folder_is_refused(tmp_path, capsys):
 def test_a_stored_run_of_format_1_opens_and_goes_on(tmp_path):
     """Never regenerate this fixture: it stands for what users have on disk."""
     shutil.copytree(Path(__file__).parent / "stored_run_1", tmp_path, dirs_exist_ok=True)
-    finished, stopped = tmp_path / "ours" / "seed-0", tmp_path / "ours" / "seed-1"
+    finished = tmp_path / "ours" / "seed-0"
+    stopped = tmp_path / "ours" / "seed-1"
     stored = torch.load(stopped / "checkpoint.pt", weights_only=True)["progress"]["matrices"]["test"]["main"]
     assert main(["report", str(tmp_path)]) == 0
     assert f"{100 * result(finished)['average_accuracy']:.2f}" in (tmp_path / "report.md").read_text()
@@ -215,7 +220,8 @@ def test_a_sound_checkpoint_that_cannot_be_loaded_is_not_called_damaged(tmp_path
     def without_memory(*_, **__):
         raise MemoryError
 
-    torch.save({}, file := tmp_path / "checkpoint.pt")
+    file = tmp_path / "checkpoint.pt"
+    torch.save({}, file)
     monkeypatch.setattr(torch, "load", without_memory)
     with pytest.raises(UsageError, match="is whole, but cannot be loaded here: MemoryError"):
         checkpoint.read(file, torch.device("cpu"))

@@ -49,7 +49,8 @@ def comparison(tmp_path_factory):
 @pytest.mark.parametrize("method", [*BASELINES, "ours"])
 def test_every_figure_can_be_recomputed_from_the_matrix(comparison, method):
     stored = result(comparison / method / "seed-0")
-    matrix, sizes = np.array(stored["accuracy_matrix"]), np.array(stored["test_sizes"])
+    matrix = np.array(stored["accuracy_matrix"])
+    sizes = np.array(stored["test_sizes"])
     assert sizes[0] > 2.5 * sizes[1]
     assert matrix[0, 0] > 0.25
     assert stored["average_accuracy"] == pytest.approx(matrix[-1].mean())
@@ -95,7 +96,8 @@ def test_the_stored_config_gives_the_same_result(comparison, tmp_path):
 
 def test_the_weights_give_the_reported_accuracy(tmp_path):
     assert run(tmp_path, "--seeds", "7", "training.train_epochs=2") == 0
-    model, folder = MLP(input_size=64, width=8), tmp_path / "out" / "naive" / "seed-7"
+    model = MLP(input_size=64, width=8)
+    folder = tmp_path / "out" / "naive" / "seed-7"
     model.load_state_dict(torch.load(folder / "weights.pt", weights_only=True))
     # The training seed is 7, and the class order still has its own.
     samples = [all_samples(e.dataset) for e in SplitDigits(3, first_experience_classes=6, seed=0).test_stream]
@@ -107,7 +109,7 @@ def test_failed_runs_are_named_and_do_not_stop_the_rest(tmp_path):
     (tmp_path / "trigger").write_text("kill")
     methods = {
         "diverges": {"optimizer": {"lr": 1e20}},
-        "dies": {"plugins": [{"type": f"{USER}.Accident", "trigger": str(tmp_path / "trigger")}]},
+        "dies": {"plugins": [{"type": f"{USER}.Fault", "trigger": str(tmp_path / "trigger")}]},
         "fine": {},
     }
     assert run(tmp_path, methods=methods) == 1
@@ -122,24 +124,24 @@ def test_failed_runs_are_named_and_do_not_stop_the_rest(tmp_path):
 
 def test_a_shared_first_experience_is_trained_once_and_changes_nothing(tmp_path):
     for shared, expected in ((False, "012" * 4), (True, "01212" * 2)):
-        diary = {"type": f"{USER}.Diary", "file": str(tmp_path / f"diary-{shared}")}
+        trained = {"type": f"{USER}.ExperienceLog", "file": str(tmp_path / f"trained-{shared}")}
         methods = {
-            "replay": {"strategy": REPLAY, "plugins": [OURS[1], diary]},
-            "ours": {"strategy": REPLAY, "plugins": [*OURS, diary]},
+            "replay": {"strategy": REPLAY, "plugins": [OURS[1], trained]},
+            "ours": {"strategy": REPLAY, "plugins": [*OURS, trained]},
         }
         assert run(tmp_path / str(shared), methods=methods, seeds=[0, 1], share_first_experience=shared) == 0
-        assert (tmp_path / f"diary-{shared}").read_text() == expected
+        assert (tmp_path / f"trained-{shared}").read_text() == expected
     for name in ("replay/seed-1", "ours/seed-0", "ours/seed-1"):
         assert outcome(tmp_path / "True" / "out" / name) == outcome(tmp_path / "False" / "out" / name)
 
 
 def test_a_shared_first_experience_outlives_other_threads_and_evaluation_batches(tmp_path):
-    diary = {"type": f"{USER}.Diary", "file": str(tmp_path / "diary")}
-    method = {"strategy": "Naive", "plugins": [diary]}
+    trained = {"type": f"{USER}.ExperienceLog", "file": str(tmp_path / "trained")}
+    method = {"strategy": "Naive", "plugins": [trained]}
     run_here(tmp_path, methods={"first": method}, share_first_experience=True)
     changes = {"threads": None, "training": {"train_mb_size": 32, "eval_mb_size": 7}}
     run_here(tmp_path, methods={"second": method}, share_first_experience=True, **changes)
-    assert (tmp_path / "diary").read_text() == "012" + "12"
+    assert (tmp_path / "trained").read_text() == "012" + "12"
 
 
 def test_a_run_goes_on_with_the_smaller_evaluation_batches_that_it_is_given(tmp_path):
@@ -154,7 +156,8 @@ def test_a_run_goes_on_with_the_smaller_evaluation_batches_that_it_is_given(tmp_
 
 def test_validation_samples_come_out_of_training():
     spec = {"type": "SplitDigits", "return_task_id": True, "seed": 0}
-    whole, split = build_streams(spec, 0), build_streams(spec, 0.2)
+    whole = build_streams(spec, 0)
+    split = build_streams(spec, 0.2)
     everything, kept, held = (
         all_samples(s[1].dataset)[0] for s in (whole.train, split.train, split.validation)
     )
@@ -203,7 +206,8 @@ def test_a_compiled_model_gives_nearly_the_same_weights(tmp_path):
 
 @pytest.mark.parametrize("head", ["growing", "cosine"])
 def test_future_classes_do_not_grow_the_trained_head(head):
-    benchmark, strategy = split_blobs(), strategy_for(network(head), [])
+    benchmark = split_blobs()
+    strategy = strategy_for(network(head), [])
     strategy.train(benchmark.train_stream[0])
     before = weights(strategy.model).tolist(), random_state()
     assert evaluate(strategy, benchmark.test_stream, logged=True)["main"][0] > 0.5

@@ -1,4 +1,4 @@
-"""From a search to a table, in one command."""
+"""One command runs a hyperparameter search, and then the final runs of its winners."""
 
 import shutil
 
@@ -35,7 +35,8 @@ def searched(tmp_path_factory):
 
 
 def test_the_winner_runs_on_the_tables_orders(searched):
-    table, report = load_results(searched / "out"), (searched / "out" / "report.md").read_text()
+    table = load_results(searched / "out")
+    report = (searched / "out" / "report.md").read_text()
     assert table[["method", "order"]].to_numpy().tolist() == [
         ["naive", 1],
         ["naive", 2],
@@ -65,7 +66,8 @@ def test_the_winner_runs_on_the_tables_orders(searched):
 
 def test_it_resumes_and_status_says_how_far_it_is(searched, tmp_path, capsys):
     folder = shutil.copytree(searched, tmp_path / "copy")
-    (stopped := folder / "out/naive/seed-0-order-2/result.json").unlink()
+    stopped = folder / "out/naive/seed-0-order-2/result.json"
+    stopped.unlink()
     assert main(["status", str(folder / "out")]) == main(["report", str(folder / "out")]) == 0
     assert "5 finished, 1 diverged, 1 stopped. Time left: about 0:00:00." in capsys.readouterr().out
     assert "## Unfinished: naive/seed-0-order-2" in (folder / "out/report.md").read_text()
@@ -107,7 +109,8 @@ def test_data_that_changes_during_a_sweep_fails_the_later_runs(tmp_path):
         check_names(expand(load_config(write_config(tmp_path, **write_data(tmp_path))))), True
     )
     write_data(tmp_path, shift=1)
-    (output := OutputFolder(tmp_path / "out")).run(only.folder).path.mkdir(parents=True)
+    output = OutputFolder(tmp_path / "out")
+    output.run(only.folder).path.mkdir(parents=True)
     with pytest.raises(UsageError, match="data has changed"):
         execute(only, Options(output))
 
@@ -117,7 +120,8 @@ def test_a_folder_goes_on_with_the_defaults_that_it_began_with(tmp_path):
     changes["benchmark"]["normalize"] = True
     changes["methods"] = {"a": {"plugins": ["SubspaceProtectionPlugin"]}}
     assert run(tmp_path, "benchmark.normalize_on=all", "methods.a.plugins.0.strength=5", **changes) == 0
-    recorded = yaml.safe_load((file := tmp_path / "out/a/seed-0/config.yaml").read_text())
+    file = tmp_path / "out/a/seed-0/config.yaml"
+    recorded = yaml.safe_load(file.read_text())
     del recorded["benchmark"]["normalize_on"]
     file.write_text(yaml.safe_dump(recorded))
     assert run(tmp_path, "--seeds", "0", "1", **changes) == 0

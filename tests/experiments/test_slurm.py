@@ -1,4 +1,4 @@
-"""Through submitit's local executor, which runs the same job script and signals as Slurm's."""
+"""Tests of ``--slurm`` through submitit's local executor, which runs the same job script as on Slurm."""
 
 import signal
 from unittest.mock import Mock

@@ -1,4 +1,4 @@
-"""What format 1 (commit 85236cf) left on disk. Never regenerate these files: they stand for users' own."""
+"""Runs that commit 85236cf wrote still resume. Never regenerate these files: they stand for users' own."""
 
 import shutil
 from pathlib import Path
@@ -11,7 +11,7 @@ from avalanche_subspace.experiments.config.plan import expand
 from avalanche_subspace.experiments.config.schema import load_config
 from avalanche_subspace.experiments.folder import OutputFolder
 from avalanche_subspace.experiments.launch.check import check_names
-from avalanche_subspace.experiments.run.sharing import donor_of, shared_folder
+from avalanche_subspace.experiments.run.sharing import base_run, shared_folder
 from tests.experiments.helpers import outcome
 
 STORED = Path(__file__).parent / "stored_methods_1"
@@ -39,4 +39,4 @@ def test_a_shared_first_experience_is_found_under_the_name_that_its_release_gave
     stored.checkpoint.touch()
     config = load_config(Path(__file__).parents[2] / "configs" / "cifar100_podnet_full.yaml")
     for run in check_names(expand(config)):
-        assert shared_folder(OutputFolder(tmp_path), donor_of(run), "cpu").checkpoint.exists()
+        assert shared_folder(OutputFolder(tmp_path), base_run(run), "cpu").checkpoint.exists()

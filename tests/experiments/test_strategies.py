@@ -40,9 +40,11 @@ def settings(root, strategy, plugins):
 @pytest.mark.parametrize("strategy", [{"type": "PODNet"}, {"type": "DyTox", "warmup_epochs": 1}], ids=str)
 @pytest.mark.slow
 def test_a_run_killed_within_an_experience_goes_on_from_its_last_saved_epoch(tmp_path, strategy):
-    root, trigger, folder = write_imagenet(tmp_path / "data"), tmp_path / "trigger", "out/ours/seed-0"
-    accident = {"type": f"{USER}.Accident", "trigger": str(trigger), "epoch": 1}
-    changes = settings(root, strategy, [*PLUGINS, accident])
+    root = write_imagenet(tmp_path / "data")
+    trigger = tmp_path / "trigger"
+    folder = "out/ours/seed-0"
+    fault = {"type": f"{USER}.Fault", "trigger": str(trigger), "epoch": 1}
+    changes = settings(root, strategy, [*PLUGINS, fault])
     assert run(tmp_path / "whole", **changes) == 0
     trigger.write_text("kill")
     assert run(tmp_path / "broken", **changes) == 1

@@ -1,4 +1,4 @@
-"""What a user might name by import path."""
+"""Models and plugins that the tests name by import path, as a user would."""
 
 import os
 import resource
@@ -23,8 +23,11 @@ class Net(nn.Module):
         return self.classifier(self.rest(self.body(x.mean(dim=1, keepdim=True))))
 
 
-class Accident(SupervisedPlugin):
-    """After that epoch of the second experience, does what the file ``trigger`` says, and deletes it."""
+class Fault(SupervisedPlugin):
+    """Injects a fault after one epoch of the second experience, and deletes the file ``trigger``.
+
+    The file holds "kill", or the file size beyond which writes fail.
+    """
 
     def __init__(self, trigger: Path, epoch: int = 0):
         super().__init__()
@@ -42,8 +45,8 @@ class Accident(SupervisedPlugin):
             resource.setrlimit(resource.RLIMIT_FSIZE, (int(order), int(order)))
 
 
-class Diary(SupervisedPlugin):
-    """Notes each experience that is really trained."""
+class ExperienceLog(SupervisedPlugin):
+    """Appends the number of each trained experience to a file."""
 
     def __init__(self, file: Path):
         super().__init__()
@@ -55,7 +58,7 @@ class Diary(SupervisedPlugin):
 
 
 class SmallDevice(SupervisedPlugin):
-    """From the second experience on, an evaluation has room for only so many samples."""
+    """Runs out of memory on evaluation batches larger than ``room``, from the second experience on."""
 
     def __init__(self, room: int):
         super().__init__()
@@ -76,7 +79,7 @@ def untyped(bn=None):
     return Net()
 
 
-class Identical(SupervisedPlugin):
+class AssertSynchronised(SupervisedPlugin):
     """Fails unless all processes have exactly the same weights and statistics, after every step."""
 
     def after_training_iteration(self, strategy, **kwargs):
@@ -86,8 +89,8 @@ class Identical(SupervisedPlugin):
     after_training_exp = after_training_iteration
 
 
-class Rows(SupervisedPlugin):
-    """Notes how many rows this process's network gets in each training step."""
+class BatchSizeLog(SupervisedPlugin):
+    """Records how many rows this process's network gets in each training step."""
 
     def __init__(self, file: Path):
         super().__init__()
@@ -105,8 +108,8 @@ class Rows(SupervisedPlugin):
         vars(self).pop("hook").remove()
 
 
-class Mishap(SupervisedPlugin):
-    """In the second experience, the last process alone does what the file ``trigger`` says."""
+class LastRankFault(SupervisedPlugin):
+    """Kills the last process in the second experience, or raises in it, as the file ``trigger`` says."""
 
     def __init__(self, trigger: Path):
         super().__init__()

@@ -1,1 +1,1 @@
-"""From a YAML file to checked settings, one set for each run."""
+"""Reads a YAML config, and expands it into checked settings for each run."""

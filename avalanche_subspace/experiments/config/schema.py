@@ -1,4 +1,7 @@
-"""The keys of a config file. What they name is checked later, once Avalanche is imported."""
+"""The schema of a config file.
+
+The classes that a config names are checked later, in ``settings.py``, because that needs Avalanche imported.
+"""
 
 import copy
 import difflib
@@ -19,16 +22,34 @@ from pydantic import (
 from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.keypaths import set_value
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
-from avalanche_subspace.experiments.errors import UsageError, unknown
+from avalanche_subspace.experiments.errors import UsageError, unknown_choice
 from avalanche_subspace.experiments.folder import RESERVED_NAMES
 from avalanche_subspace.experiments.records import Point
 
 Model = TypeVar("Model", bound=BaseModel)
 _METHOD_NAME = re.compile(r"[^\W_]([\w +().-]{0,62}[\w+)])?")
+# An override that names a new method this similar to an existing one is taken for a typing mistake.
+_TYPO_SIMILARITY = 0.75
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _as_optional_list(value: Any) -> Any:
+    return [] if value is None else _as_list(value)
+
+
+def _as_mapping(value: Any) -> Any:
+    return {} if value is None else value
+
+
+def _as_text(value: Any) -> Any:
+    return "" if value is None else value
+
+
+def _as_spec(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
 
 
 def _no_booleans(value: Any) -> Any:
@@ -43,53 +64,59 @@ def _distinct(seeds: list[int]) -> list[int]:
     return seeds
 
 
-# The name of a class or function under "type", and its arguments.
+# A component of a config: the name of a class or function under "type", and its arguments.
 Spec = dict[str, Any]
-# A bare name stands for one with no arguments.
-Component = Annotated[Spec, BeforeValidator(lambda v: {"type": v} if isinstance(v, str) else v)]
-Components = Annotated[list[Component], BeforeValidator(_listed)]
-Section = Annotated[Arguments, BeforeValidator(lambda v: {} if v is None else v)]
-Values = Annotated[
-    list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
-]
-Grids = Annotated[list[dict[str, Values]], BeforeValidator(_listed)]
-Text = Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
+# In a file, a bare name stands for a spec without arguments.
+Component = Annotated[Spec, BeforeValidator(_as_spec)]
+Components = Annotated[list[Component], BeforeValidator(_as_optional_list)]
+Section = Annotated[Arguments, BeforeValidator(_as_mapping)]
+GridValues = Annotated[list[Any], BeforeValidator(_as_list), Field(min_length=1)]
+Grids = Annotated[list[dict[str, GridValues]], BeforeValidator(_as_optional_list)]
+Text = Annotated[str, BeforeValidator(_as_text)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_booleans)]
 Seed = Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_no_booleans)]
-Seeds = Annotated[list[Seed], BeforeValidator(_listed), AfterValidator(_distinct)]
-Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_booleans)]
+Seeds = Annotated[list[Seed], BeforeValidator(_as_optional_list), AfterValidator(_distinct)]
+ValidationShare = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_booleans)]
 
 
-class _Section(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-class EarlyStopping(_Section):
+class EarlyStopping(_StrictModel):
+    """The ``early_stopping`` section."""
+
     patience: Count
     metric: Literal["loss", "accuracy"] = "loss"
     margin: Annotated[float, Field(ge=0), BeforeValidator(_no_booleans)] = 0.0
 
 
-class Shortened(_Section):
+class Shortened(_StrictModel):
+    """The ``shortened`` section, which trains on a subset of the benchmark."""
+
     share: Annotated[float, Field(gt=0, le=1), BeforeValidator(_no_booleans)] = 1.0
     experiences: Count | None = None
 
 
 class Search(Shortened):
+    """The ``search`` section, which says what the hyperparameter search runs on."""
+
     seeds: Seeds = []
     orders: Seeds = []
-    validation: Share = 0.0
+    validation: ValidationShare = 0.0
 
 
-class _Steps(_Section):
-    """A method that names one of these, even as null, replaces the shared one."""
+class _LoopSettings(_StrictModel):
+    """Options of the training loop. A method that sets one, even to null, replaces the shared value."""
 
     clip_gradient_norm: Annotated[float, Field(gt=0), BeforeValidator(_no_booleans)] | None = None
     accumulate: Count = 1
     early_stopping: EarlyStopping | None = None
 
 
-class Method(_Steps):
+class Method(_LoopSettings):
+    """One entry of the ``methods`` section."""
+
     strategy: Component = {"type": "Naive"}
     plugins: Components = []
     model: Component = {}
@@ -100,18 +127,20 @@ class Method(_Steps):
     grid: Grids = []
 
 
-class _Shared(_Steps):
+class _SharedSettings(_LoopSettings):
+    """The top-level keys that become part of every run's settings."""
+
     benchmark: Component
     model: Component
     optimizer: Component
-    scheduler: Annotated[Component, BeforeValidator(lambda v: {} if v is None else v)] = {}
+    scheduler: Annotated[Component, BeforeValidator(_as_mapping)] = {}
     criterion: Component = {"type": "CrossEntropyLoss"}
     training: Section = {}
     metrics: Components = [
         {"type": "accuracy_metrics", "epoch": True, "stream": True},
         {"type": "loss_metrics", "epoch": True, "stream": True},
     ]
-    validation: Share = 0.0
+    validation: ValidationShare = 0.0
     shortened: Shortened | None = None
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     threads: Count | None = None
@@ -125,25 +154,28 @@ class _Shared(_Steps):
         return any(str(spec.get("type")).endswith("CSVLogger") for spec in self.loggers)
 
 
-class Settings(_Shared):
-    """Everything that one run needs, but for its seed."""
+class Settings(_SharedSettings):
+    """All settings of one run except its seed."""
 
     strategy: Component
     plugins: Components
 
     @property
     def arguments(self) -> Spec:
-        """The strategy with all its arguments."""
+        """The strategy's spec, merged with the arguments in ``training``."""
         return self.training | self.strategy
 
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=changes)
 
 
-# These say where a run happens and who is told of it, not what it is.
+# Settings that say where a run trains and logs. They may change when it resumes.
 MACHINE_KEYS = {"device", "threads", "loggers"}
-# Arguments that change what is shown, checked or held at once, and no weight.
-IDLE_ARGUMENTS = {"progress", "verify", "verbose", "eval_mb_size"}
+# Settings that decide what data a run sees.
+DATA_KEYS = ("benchmark", "validation", "shortened")
+# Arguments that affect only logging, checks or memory use, and never the weights.
+RESULT_NEUTRAL_ARGUMENTS = {"progress", "verify", "verbose", "eval_mb_size"}
 # CSVLogger writes a 0 for each of these that is not measured.
 CSV_METRICS = [
     {"type": "accuracy_metrics", "epoch": True, "experience": True, "stream": True},
@@ -152,8 +184,8 @@ CSV_METRICS = [
 ]
 
 
-class Config(_Shared):
-    """The keys of a config. The first four are required.
+class Config(_SharedSettings):
+    """The keys of a config file. The first four are required.
 
     A file has at most 100,000 bytes and 100,000 values, nested at most 30 deep, and makes at most 2,000 runs.
 
@@ -182,22 +214,23 @@ class Config(_Shared):
         seeds: the training seeds.
         orders: values of ``benchmark.seed``. Every seed runs on each, and the table pools them.
         search: ``{seeds, orders, share, experiences, validation}``. The grids run on these alone, by default
-            on the first seed and order, and each method's winner then runs on the table's. Its own
-            ``validation`` holds samples out of the search only.
+            on the first seed and order. Each method's best point then runs on all ``seeds`` and ``orders``.
+            The search's own ``validation`` holds samples out of the search only.
         shortened: ``{share, experiences}``. Runs train on that share of each class, and on the first
             experiences.
         grid: lists of values by dotted key. Each method runs at every combination of this grid and its own.
             A list of grids runs one after another. Keys of the data are never ranked: class orders are
             pooled, and any other gets a row for each value.
         validation: the share of each class's training samples to hold out.
-        rank_by: the validation figure that ranks a grid's points.
+        rank_by: the validation metric that ranks a grid's points.
         baseline: the method that paired differences are taken from. Of a list, each serves the methods
             that follow it.
         share_first_experience: whether runs of one seed train the first experience once, if they differ
             only in EOPC, the projection, AANet for PODNet, or a ``HalfFirst`` benchmark's ``steps``.
         device: ``cpu``, ``cuda``, ``cuda:N`` or ``mps``. ``auto`` takes a CUDA GPU if there is one.
-        threads: those of each run. By default, the cores are shared among the jobs.
-        bfloat16: whether training's forward pass is autocast. Our strategies have ``mixed_precision``.
+        threads: the CPU threads of each run. By default, the cores are shared among the jobs.
+        bfloat16: whether training's forward pass is autocast. PODNet, AANet and DyTox have
+            ``mixed_precision`` instead.
         compile: whether the model trains through ``torch.compile``.
         slurm: the parameters of submitit's ``AutoExecutor``, for ``--slurm``.
         description: a line for the report.
@@ -213,7 +246,7 @@ class Config(_Shared):
     orders: Seeds = []
     search: Search | None = None
     grid: Grids = []
-    baseline: Annotated[list[str], BeforeValidator(_listed)] = []
+    baseline: Annotated[list[str], BeforeValidator(_as_optional_list)] = []
     rank_by: Literal["average_accuracy", "average_incremental_accuracy"] = "average_accuracy"
     share_first_experience: bool = False
     slurm: Section = {}
@@ -232,35 +265,48 @@ class Config(_Shared):
         return methods
 
     def for_search(self) -> Self:
-        assert self.search
-        own, short = self.search, Shortened(share=self.search.share, experiences=self.search.experiences)
-        if not (validation := own.validation or self.validation):
+        """Return the config that the hyperparameter search runs."""
+        search = self.search
+        assert search
+        validation = search.validation or self.validation
+        if not validation:
             raise UsageError(
                 "search: it ranks on held-out training data. Set validation, for example to 0.1."
             )
-        changes = {"seeds": own.seeds or self.seeds[:1], "orders": own.orders or self.orders[:1]}
-        shortened = self.shortened if short == Shortened() else short
-        return self.model_copy(
-            update=changes | {"validation": validation, "shortened": shortened, "search": None}
-        )
+        subset = Shortened(share=search.share, experiences=search.experiences)
+        changes = {
+            "seeds": search.seeds or self.seeds[:1],
+            "orders": search.orders or self.orders[:1],
+            "validation": validation,
+            "shortened": self.shortened if subset == Shortened() else subset,
+            "search": None,
+        }
+        return self.model_copy(update=changes)
 
     def settings(self, method: str) -> Settings:
-        """A method's sections add to the shared ones, or replace them if they name a type."""
-        merged = self.model_dump(include=set(_Shared.model_fields))
+        """Return the settings of one method.
+
+        The method's sections add to the shared ones, or replace them if they name a type.
+        """
+        merged = self.model_dump(include=set(_SharedSettings.model_fields))
         if "metrics" not in self.model_fields_set and self.logs_to_csv:
             merged["metrics"] = [dict(spec) for spec in CSV_METRICS]
-        for key, own in self.methods[method].model_dump(exclude={"grid"}).items():
-            if key in _Steps.model_fields:
-                merged[key] = own if key in self.methods[method].model_fields_set else merged[key]
-            elif own is None:
+        entry = self.methods[method]
+        for key, value in entry.model_dump(exclude={"grid"}).items():
+            if key in _LoopSettings.model_fields:
+                if key in entry.model_fields_set:
+                    merged[key] = value
+            elif value is None:
                 merged[key] = {}
+            elif key == "plugins" or "type" in value:
+                merged[key] = value
             else:
-                merged[key] = own if key == "plugins" or "type" in own else merged.get(key, {}) | own
+                merged[key] = merged.get(key, {}) | value
         return validated(Settings, merged)
 
 
 def load_config(source: Path | Arguments, overrides: Point | None = None) -> Config:
-    """From a file or its content, with other values for some dotted keys."""
+    """Load a config from a file or from its parsed content, and apply overrides by dotted key."""
     data = read_yaml(source) if isinstance(source, Path) else copy.deepcopy(source)
     if not isinstance(data, dict):
         raise UsageError(f"{source} must hold keys such as benchmark, model, optimizer and methods")
@@ -271,23 +317,27 @@ def load_config(source: Path | Arguments, overrides: Point | None = None) -> Con
     config = validated(Config, data)
     for name in config.baseline:
         if name not in config.methods:
-            raise UsageError(f"baseline: {unknown('method', name, config.methods)}")
+            raise UsageError(f"baseline: {unknown_choice('method', name, config.methods)}")
     return config
 
 
 def _refuse_mistyped_methods(methods: list[str], keys: list[str]) -> None:
-    """An override may add a method. With a name close to another's, it must say what the method is."""
+    """Refuse an override that adds a method with nearly the name of another, unless it gives a strategy."""
+    if "methods" in keys:  # All methods are replaced.
+        return
     paths = [key.split(".") for key in keys if key.startswith("methods.")]
     defined = {path[1] for path in paths if path[2:] in ([], ["strategy"], ["strategy", "type"])}
-    for _, name, *_ in paths if "methods" not in keys else ():
-        if name not in {*methods, *defined} and difflib.get_close_matches(name, methods, cutoff=0.75):
+    for _, name, *_ in paths:
+        is_known = name in methods or name in defined
+        if not is_known and difflib.get_close_matches(name, methods, cutoff=_TYPO_SIMILARITY):
             raise UsageError(
-                f"An override names the {unknown('method', name, methods)} "
+                f"An override names the {unknown_choice('method', name, methods)} "
                 f"To add a method, give methods.{name}.strategy too."
             )
 
 
 def validated(section: type[Model], data: Arguments) -> Model:
+    """Validate ``data`` with pydantic, and report each problem under its dotted key."""
     try:
         return section.model_validate(data)
     except ValidationError as error:
@@ -295,12 +345,12 @@ def validated(section: type[Model], data: Arguments) -> Model:
 
 
 def _explain(section: Any, problem: Any) -> str:
-    place = problem["loc"]
-    key = ".".join(map(str, place))
+    location = problem["loc"]
+    key = ".".join(map(str, location))
     if problem["type"] == "extra_forbidden":
         inner: Any = {"early_stopping": EarlyStopping, "search": Search, "shortened": Shortened}
-        owner = inner.get(place[-2], Method) if len(place) > 1 else section
-        return f"{key}: {unknown('key', place[-1], owner.model_fields)}"
+        owner = inner.get(location[-2], Method) if len(location) > 1 else section
+        return f"{key}: {unknown_choice('key', location[-1], owner.model_fields)}"
     if problem["type"] == "missing":
         return f"{key}: this key is required"
     if problem["type"] == "value_error":

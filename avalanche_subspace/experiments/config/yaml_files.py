@@ -1,4 +1,4 @@
-"""Reading and writing YAML: safe, bounded, and with numbers as people type them."""
+"""Reads and writes YAML with the scalar rules of YAML 1.2, and with limits on the size of a document."""
 
 import re
 from collections.abc import Iterable
@@ -10,9 +10,12 @@ import yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.records import Point
 
+# Far above any real config. They stop alias bombs and deep nesting before memory or time runs out.
 MAX_BYTES = 100_000
 MAX_VALUES = 100_000
 MAX_DEPTH = 30
+# The scanner reads ahead of the parser, so its own limit on open brackets is much looser.
+_MAX_OPEN_BRACKETS = 50 * MAX_DEPTH
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's rules. Under PyYAML's own, 1e-3 is text, 010 is eight and a method called "no" is False.
@@ -25,32 +28,32 @@ _SCALARS = {
 }
 
 
-class BareSwitch(str):
-    """An unquoted yes, no, on or off: text in YAML 1.2, and true or false to most who type it."""
+class UnquotedYesNo(str):
+    """An unquoted yes, no, on or off. YAML 1.2 reads it as text, but the user probably means a boolean."""
 
 
-class _Loader(yaml.SafeLoader):
+class _ConfigLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         # The scanner's time grows with the square of the depth, so stop it early.
-        if self.flow_level > 50 * MAX_DEPTH:
+        if self.flow_level > _MAX_OPEN_BRACKETS:
             raise RecursionError
         return super().compose_node(parent, index)
 
 
-class _Dumper(yaml.SafeDumper):
+class _ConfigDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
 for _name, _pattern in _SCALARS.items():
-    for _class in (_Loader, _Dumper):
+    for _class in (_ConfigLoader, _ConfigDumper):
         _class.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
-_Loader.add_implicit_resolver("!switch", re.compile("^(?:yes|no|on|off)$", re.IGNORECASE), None)
-_Loader.add_constructor("!switch", lambda _, node: BareSwitch(node.value))
-_Dumper.add_representer(BareSwitch, lambda dumper, text: dumper.represent_str(str(text)))
+_ConfigLoader.add_constructor(_TAG + "int", lambda _, node: int(node.value))
+_ConfigLoader.add_implicit_resolver("!switch", re.compile("^(?:yes|no|on|off)$", re.IGNORECASE), None)
+_ConfigLoader.add_constructor("!switch", lambda _, node: UnquotedYesNo(node.value))
+_ConfigDumper.add_representer(UnquotedYesNo, lambda dumper, text: dumper.represent_str(str(text)))
 
 
 def read_yaml(path: Path) -> Any:
@@ -63,13 +66,13 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(content: bytes | str, source: str) -> Any:
     try:
-        loader = _Loader(content)
+        loader = _ConfigLoader(content)
         loader.name = source
         root = loader.get_single_node()
         if root is None:
             return None
         _check_nodes(root, source)
-        return _plain(loader.construct_document(root))
+        return _unshared_copy(loader.construct_document(root))
     except yaml.reader.ReaderError as error:
         raise UsageError(
             f"{source} is not UTF-8 text (at byte {error.position}). Save it as UTF-8."
@@ -81,12 +84,13 @@ def parse_yaml(content: bytes | str, source: str) -> Any:
 
 
 def dump_yaml(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(data, Dumper=_ConfigDumper, sort_keys=False, allow_unicode=True)
 
 
 def _check_nodes(root: yaml.Node, source: str) -> None:
-    """Walk the document as its aliases would expand it, before anything is built."""
-    pending, visited = [(root, 0)], 0
+    """Check the limits and the keys with all aliases expanded, before any Python object is built."""
+    pending = [(root, 0)]
+    visited = 0
     while pending:
         node, depth = pending.pop()
         visited += 1
@@ -97,39 +101,47 @@ def _check_nodes(root: yaml.Node, source: str) -> None:
         if isinstance(node, yaml.SequenceNode):
             pending += [(item, depth + 1) for item in node.value]
         elif isinstance(node, yaml.MappingNode):
-            lines: dict[str, int] = {}
-            for key, value in node.value:
-                line = key.start_mark.line + 1
-                if not isinstance(key, yaml.ScalarNode):
-                    raise UsageError(f"{source}, line {line}: a key must be a plain name")
-                if key.value in lines:
-                    raise UsageError(
-                        f"{source}: duplicate key {key.value!r}, on lines {lines[key.value]} and {line}"
-                    )
-                lines[key.value] = line
-                for name in (key, *_method_names(value)) if (depth, key.value) == (0, "baseline") else (key,):
-                    if name.tag != _TAG + "merge":
-                        name.tag = _TAG + "str"  # A method called 1.10 is not the one called 1.1.
-                pending.append((value, depth + 1))
+            _check_keys(node, source)
+            _read_names_as_text(node, is_root=depth == 0)
+            pending += [(value, depth + 1) for _, value in node.value]
 
 
-def _method_names(baseline: yaml.Node) -> list[yaml.Node]:
-    nodes = baseline.value if isinstance(baseline, yaml.SequenceNode) else [baseline]
-    return [node for node in nodes if node.tag in (_TAG + "int", _TAG + "float")]
+def _check_keys(mapping: yaml.MappingNode, source: str) -> None:
+    lines: dict[str, int] = {}
+    for key, _ in mapping.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            raise UsageError(f"{source}, line {line}: a key must be a plain name")
+        if key.value in lines:
+            first_line = lines[key.value]
+            raise UsageError(f"{source}: duplicate key {key.value!r}, on lines {first_line} and {line}")
+        lines[key.value] = line
 
 
-def _plain(data: Any) -> Any:
-    """A copy with text keys and no shared parts, so that changing an alias leaves its anchor alone."""
+def _read_names_as_text(mapping: yaml.MappingNode, is_root: bool) -> None:
+    """Tag keys and baseline names as strings, so that a method called 1.10 does not become 1.1."""
+    for key, value in mapping.value:
+        if key.tag != _TAG + "merge":
+            key.tag = _TAG + "str"
+        if is_root and key.value == "baseline":
+            names = value.value if isinstance(value, yaml.SequenceNode) else [value]
+            for name in names:
+                if name.tag in (_TAG + "int", _TAG + "float"):
+                    name.tag = _TAG + "str"
+
+
+def _unshared_copy(data: Any) -> Any:
+    """Copy the data with text keys and no shared parts, so that overriding an alias spares its anchor."""
     if isinstance(data, dict):
-        return {str(key): _plain(value) for key, value in data.items()}
+        return {str(key): _unshared_copy(value) for key, value in data.items()}
     if isinstance(data, list):
-        return [_plain(item) for item in data]
+        return [_unshared_copy(item) for item in data]
     if not isinstance(data, str | int | float | None):
         raise ValueError(f"a config cannot hold a value of type {type(data).__name__}")
     return data
 
 
 def parse_overrides(words: Iterable[str]) -> Point:
-    """Each has the form ``optimizer.lr=0.1``."""
+    """Parse command-line words such as ``optimizer.lr=0.1`` into values by dotted key."""
     pairs = (word.partition("=") for word in words)
     return {key: parse_yaml(text, f"The override {key}={text}") for key, _, text in pairs}

@@ -1,1 +1,1 @@
-"""Checking a config against its data and its output folder, and starting its runs."""
+"""Checks a config against its data and its output folder, and starts its runs."""

@@ -1,4 +1,4 @@
-"""One run in several processes. torchrun's launcher starts them, and ends all when one fails."""
+"""Trains one run in several processes. torchrun's launcher starts them, and ends all if one fails."""
 
 import os
 import signal
@@ -21,21 +21,21 @@ from avalanche_subspace.core.memory import JOBS_VARIABLE
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.plan import Options, Plan, Run
-from avalanche_subspace.experiments.errors import UsageError, describe
+from avalanche_subspace.experiments.errors import UsageError, describe_error
 from avalanche_subspace.experiments.folder import OutputFolder
-from avalanche_subspace.experiments.launch.workers import Failure, end_with_parent, ended_with
-from avalanche_subspace.experiments.run.assembly import device_among
+from avalanche_subspace.experiments.launch.workers import Failure, end_with_parent, exit_failure
+from avalanche_subspace.experiments.run.assembly import choose_process_device
 from avalanche_subspace.experiments.run.execute import execute
 from avalanche_subspace.hosts.avalanche.faults import without_distributed_mode
 
-# The first process may wait for days while another run trains the experience that they share.
-_PATIENCE = timedelta(days=30)
+# Rank 0 may wait for days while another run trains their shared first experience.
+_TIMEOUT = timedelta(days=30)
 
 
 def launch(run: Run, options: Options, slot: int = 0) -> Failure | None:
-    """Do the run in ``options.processes`` new processes on this machine."""
-    record = options.output.run(run.folder).failure
-    record.unlink(missing_ok=True)
+    """Train the run in ``options.processes`` new processes on this machine."""
+    failure_file = options.output.run(run.folder).failure
+    failure_file.unlink(missing_ok=True)
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -47,93 +47,101 @@ def launch(run: Run, options: Options, slot: int = 0) -> Failure | None:
         max_restarts=0,
     )
     if _is_slurm_job():
+        # Slurm sends SIGTERM before a pre-emption, and submitit must survive it to queue the job again.
         config.signals_to_handle = "SIGINT,SIGHUP,SIGQUIT"
-    if sys.platform == "linux":  # Else gloo listens on the machine's outer address.
+    if sys.platform == "linux":  # Otherwise gloo would listen on the machine's external address.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
-        elastic_launch(config, _launched)(run, options, slot)
+        elastic_launch(config, _worker_main)(run, options, slot)
     except ChildFailedError as error:
         status = error.get_first_failure()[1].exitcode
-        if status < 0 or not record.exists():
-            return replace(ended_with(status), details=str(error))
-        first = storage.read_json(record)
-        return Failure(first["error"], first["traceback"])
+        if status < 0 or not failure_file.exists():
+            return replace(exit_failure(status), details=str(error))
+        record = storage.read_json(failure_file)
+        return Failure(record["error"], record["traceback"])
     return None
 
 
-def run_together(plans: Generator[Plan, None, None]) -> bool:
-    """Under torchrun, the first process plans, and all do each run. Returns whether this is the first."""
-
-    def following() -> Plan | UsageError | None:
-        try:
-            return next(plans, None) if process_group.rank == 0 else None
-        except UsageError as error:
-            return error
-
+def run_under_torchrun(plans: Generator[Plan, None, None]) -> bool:
+    """Train every run in all of torchrun's processes, and return whether this process is rank 0."""
     with joined_processes() as process_group, closing(plans):
-        while plan := process_group.broadcast_object(following()):
-            if isinstance(plan, UsageError):
-                raise plan
+        while plan := _broadcast_next_plan(plans, process_group):
+            options = replace(plan.options, processes=int(os.environ["LOCAL_WORLD_SIZE"]))
             for run in plan.runs:
-                take_part(
-                    process_group, run, replace(plan.options, processes=int(os.environ["LOCAL_WORLD_SIZE"]))
-                )
+                _train_and_record_failure(process_group, run, options)
     return process_group.rank == 0
 
 
+def _broadcast_next_plan(plans: Iterator[Plan], process_group: ProcessGroup) -> Plan | None:
+    """Let rank 0 make the next plan, and give every process that plan or raise its error."""
+    outcome: Plan | UsageError | None = None
+    if process_group.rank == 0:
+        try:
+            outcome = next(plans, None)
+        except UsageError as error:
+            outcome = error
+    outcome = process_group.broadcast_object(outcome)
+    if isinstance(outcome, UsageError):
+        raise outcome
+    return outcome
+
+
 def _is_slurm_job() -> bool:
-    """Slurm sends each process SIGTERM before a pre-emption, and submitit must live to queue the job."""
     return "SUBMITIT_EXECUTOR" in os.environ
 
 
-def _launched(run: Run, options: Options, slot: int) -> None:
+def _worker_main(run: Run, options: Options, slot: int) -> None:
     end_with_parent()
-    for number in (signal.SIGINT, *([signal.SIGTERM, signal.SIGUSR2] if _is_slurm_job() else [])):
-        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if _is_slurm_job():  # submitit handles these in the parent.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     with joined_processes() as process_group:
-        take_part(process_group, run, options, slot)
+        _train_and_record_failure(process_group, run, options, slot)
 
 
 @contextmanager
 def joined_processes() -> Iterator[ProcessGroup]:
-    """Those that torchrun has started. A failure leaves them joined, so that no other fails before it."""
-    dist.init_process_group("gloo", timeout=_PATIENCE)
+    """Join the process group that torchrun has started.
+
+    An exception does not destroy the group, because the other processes would then fail first and hide it.
+    """
+    dist.init_process_group("gloo", timeout=_TIMEOUT)
     process_group = ProcessGroup(dist.get_rank(), dist.get_world_size())
     yield process_group
     dist.barrier()
     dist.destroy_process_group()
 
 
-def take_part(process_group: ProcessGroup, run: Run, options: Options, slot: int = 0) -> None:
-    """This process's part in the run. The first process to fail leaves its error in the run's folder."""
+def _train_and_record_failure(process_group: ProcessGroup, run: Run, options: Options, slot: int = 0) -> None:
+    """Train this process's part of the run. The first process to fail writes ``failure.json``."""
     try:
-        _take_part(process_group, run, options, slot)
+        _train(process_group, run, options, slot)
     except Exception as error:
-        message, record = (
-            f"process {process_group.rank}: {describe(error)}",
-            options.output.run(run.folder).failure,
-        )
+        message = f"process {process_group.rank}: {describe_error(error)}"
+        failure_file = options.output.run(run.folder).failure
         with suppress(OSError):  # Another machine may not have the folder.
-            if not record.exists():
-                storage.write_json(record, {"error": message, "traceback": traceback.format_exc()})
+            if not failure_file.exists():
+                storage.write_json(failure_file, {"error": message, "traceback": traceback.format_exc()})
         raise
 
 
-def _take_part(process_group: ProcessGroup, run: Run, options: Options, slot: int) -> None:
+def _train(process_group: ProcessGroup, run: Run, options: Options, slot: int) -> None:
     slot = slot * options.processes + int(os.environ["LOCAL_RANK"])
-    device = device_among(run.settings.device, options.processes, slot)
+    device = choose_process_device(run.settings.device, options.processes, slot)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
         os.environ[JOBS_VARIABLE] = str(options.jobs * options.processes)
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
     with ExitStack() as stack:
-        if process_group.rank:
+        if process_group.rank > 0:  # Only rank 0 writes files and messages.
             scratch = OutputFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
             scratch.run(run.folder).path.mkdir(parents=True)
             run = replace(run, settings=run.settings.but(loggers=[]))
             options = replace(options, output=scratch, progress_bars=False)
-            stack.enter_context(redirect_stderr(stack.enter_context(Path(os.devnull).open("w"))))
+            devnull = stack.enter_context(Path(os.devnull).open("w"))
+            stack.enter_context(redirect_stderr(devnull))
         with without_distributed_mode():
             execute(run, options, slot, replace(process_group, group=group))
     dist.barrier()

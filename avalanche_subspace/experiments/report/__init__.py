@@ -1,1 +1,1 @@
-"""From the finished runs of a folder to tables, figures and a report."""
+"""Turns the runs of an output folder into tables, figures and a report."""

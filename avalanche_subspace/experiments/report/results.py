@@ -1,39 +1,37 @@
-"""The finished runs of an output folder, grouped, ranked and paired."""
+"""Loads the finished runs of an output folder, and groups them by method and grid point."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
-from scipy.special import stdtrit
-
 from avalanche_subspace.experiments import storage
-from avalanche_subspace.experiments.config.keypaths import differences
-from avalanche_subspace.experiments.config.plan import ORDER_KEYS, parts_of, point_label
-from avalanche_subspace.experiments.config.schema import IDLE_ARGUMENTS
+from avalanche_subspace.experiments.config.keypaths import UNSET, differences
+from avalanche_subspace.experiments.config.plan import ORDER_KEYS, point_label, split_point
+from avalanche_subspace.experiments.config.schema import DATA_KEYS, RESULT_NEUTRAL_ARGUMENTS
 from avalanche_subspace.experiments.config.yaml_files import read_yaml
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.experiments.records import Point, Result
+from avalanche_subspace.experiments.report.intervals import Replicate
 from avalanche_subspace.metrics.formulas import learning_accuracy
 
-_OF_A_COMPARISON = ("benchmark", "validation", "shortened")
-_OF_A_METHOD = (*_OF_A_COMPARISON, "model", "optimizer", "scheduler", "criterion", "training", "methods")
-
-
-# What pairs two runs: the class order, which is empty if there is only one, and the seed.
-Draw = tuple[str, int]
+# The sections of config.yaml on which all runs of one variant must agree.
+_VARIANT_KEYS = (*DATA_KEYS, "model", "optimizer", "scheduler", "criterion", "training", "methods")
 
 
 @dataclass
 class Variant:
-    """A method at one grid point, with the class orders pooled: its results and folders, by draw."""
+    """One method at one grid point, with its runs on all seeds and class orders. It is a row of the table.
+
+    ``values`` is the grid point without any keys that choose the class order.
+    """
 
     method: str
     values: Point
-    results: dict[Draw, Result] = field(default_factory=dict)
-    folders: dict[Draw, RunFolder] = field(default_factory=dict)
+    results: dict[Replicate, Result] = field(default_factory=dict)
+    folders: dict[Replicate, RunFolder] = field(default_factory=dict)
 
     @property
     def point(self) -> str:
@@ -44,14 +42,14 @@ class Variant:
         return f"{self.method} ({self.point})" if self.point else self.method
 
     @property
-    def first(self) -> RunFolder:
+    def first_run(self) -> RunFolder:
         return self.folders[min(self.folders)]
 
-    def by_draw(self, *keys: str) -> dict[Draw, float]:
-        """The figure under these nested keys, for the runs that have it."""
-        values: dict[Draw, Any] = dict(sorted(self.results.items()))
+    def metric(self, *keys: str) -> dict[Replicate, float]:
+        """Return the value under these nested keys of the result, for each run that has one."""
+        values: dict[Replicate, Any] = dict(sorted(self.results.items()))
         for key in keys:
-            values = {draw: value[key] for draw, value in values.items() if value.get(key) is not None}
+            values = {run: value[key] for run, value in values.items() if value.get(key) is not None}
         return values
 
 
@@ -60,94 +58,98 @@ def without_order(point: Point) -> Point:
 
 
 def require_runs(output: OutputFolder) -> None:
-    if not output.runs() and not output.search.runs():
-        inner = ", ".join(map(str, output.inner_comparisons()))
-        advice = "Give the folder that was the --output of a run."
-        found = f" These comparisons are inside it, and are not merged: {inner}." if inner else ""
-        raise UsageError(f"{output.path} holds no runs. {advice}{found}")
+    """Refuse a folder that is not the output of a comparison."""
+    if output.runs() or output.search.runs():
+        return
+    message = f"{output.path} holds no runs. Give the folder that was the --output of a run."
+    if nested := output.nested_comparisons():
+        message += f" These comparisons are inside it, and are not merged: {', '.join(map(str, nested))}."
+    raise UsageError(message)
 
 
 def load_variants(output: OutputFolder) -> list[Variant]:
-    """In the config's order."""
+    """Return the variants that have finished runs, in the order of the config's methods."""
     variants: dict[tuple[str, str], Variant] = {}
     for folder in filter(RunFolder.is_finished, output.runs()):
-        result = storage.read_json(folder.result)
-        for figures in (result, *result["other_classifiers"].values()):
-            figures["final_accuracy"] = fmean(figures["accuracy_matrix"][-1], figures["test_sizes"])
-            figures["learning_accuracy"] = learning_accuracy(figures["accuracy_matrix"])
+        result = _read_result(folder)
         variant = Variant(result["method"], without_order(result["grid"]))
         variant = variants.setdefault((variant.method, variant.point), variant)
-        order = parts_of(result["grid"])[1] | (
-            {} if result["order"] is None else {"benchmark.seed": result["order"]}
-        )
-        if twin := variant.folders.get(draw := (point_label(order), result["seed"])):
-            raise UsageError(f"{twin.path} and {folder.path} are the same method and seed. Move one out.")
-        variant.results[draw], variant.folders[draw] = result, folder
-    _refuse_strangers(list(variants.values()))
-    places = {method: index for index, method in enumerate(output.about().get("methods", []))}
-    return sorted(variants.values(), key=lambda variant: places.get(variant.method, len(places)))
+        replicate = _replicate_of(result)
+        if duplicate := variant.folders.get(replicate):
+            raise UsageError(
+                f"{duplicate.path} and {folder.path} are the same method and seed. Move one out."
+            )
+        variant.results[replicate] = result
+        variant.folders[replicate] = folder
+    _refuse_mixed_comparisons(list(variants.values()))
+    positions = {method: index for index, method in enumerate(output.read_info().get("methods", []))}
+    return sorted(variants.values(), key=lambda variant: positions.get(variant.method, len(positions)))
 
 
-def _refuse_strangers(variants: Sequence[Variant]) -> None:
-    """Runs that were copied in from another comparison."""
-    varied = {key for variant in variants for result in variant.results.values() for key in result["grid"]}
-    varied |= {
-        "benchmark.seed" for variant in variants for r in variant.results.values() if r["order"] is not None
-    }
+def _read_result(folder: RunFolder) -> Result:
+    """Read ``result.json``, and add the metrics that are derived and not stored."""
+    result = storage.read_json(folder.result)
+    for metrics in (result, *result["other_classifiers"].values()):
+        metrics["final_accuracy"] = fmean(metrics["accuracy_matrix"][-1], metrics["test_sizes"])
+        metrics["learning_accuracy"] = learning_accuracy(metrics["accuracy_matrix"])
+    return result
+
+
+def _replicate_of(result: Result) -> Replicate:
+    order = split_point(result["grid"]).order
+    if result["order"] is not None:
+        order["benchmark.seed"] = result["order"]
+    return point_label(order), result["seed"]
+
+
+def _refuse_mixed_comparisons(variants: Sequence[Variant]) -> None:
+    """Refuse runs that were copied in from a comparison with other settings."""
+    results = [result for variant in variants for result in variant.results.values()]
+    varied = {key for result in results for key in result["grid"]}
+    if any(result["order"] is not None for result in results):
+        varied.add("benchmark.seed")
     for variant in variants:
-        pairs = [(variant.first, folder, _OF_A_METHOD) for folder in variant.folders.values()]
-        for first, second, keys in [(variants[0].first, variant.first, _OF_A_COMPARISON), *pairs]:
-            configs = [read_yaml(folder.config) or {} for folder in (first, second)]
-            ours, theirs = ({key: config.get(key) for key in keys} for config in configs)
-            for where, one, other in differences(ours, theirs):
-                if not any(f"{where}.".startswith(f"{key}.") for key in varied) and _matters(
-                    where, one, other
-                ):
-                    raise UsageError(
-                        f"{first.path} and {second.path} belong to different comparisons: {where} is {one} "
-                        f"in one and {other} in the other. Move one out."
-                    )
+        _require_same_settings(variants[0].first_run, variant.first_run, DATA_KEYS, varied)
+        for folder in variant.folders.values():
+            _require_same_settings(variant.first_run, folder, _VARIANT_KEYS, varied)
 
 
-def _matters(key: str, *values: Any) -> bool:
-    """Files may have moved between two runs, and a later run may record more settings."""
-    are_places = all(isinstance(value, str) and Path(value).is_absolute() for value in values)
-    is_unknown = any(value in ("unset", None) for value in values)
-    return not (are_places or is_unknown or key.rpartition(".")[2] in IDLE_ARGUMENTS)
+def _require_same_settings(
+    first: RunFolder, second: RunFolder, sections: Sequence[str], varied: Collection[str]
+) -> None:
+    for key, one, other in differences(_read_sections(first, sections), _read_sections(second, sections)):
+        is_varied = any(f"{key}.".startswith(f"{varied_key}.") for varied_key in varied)
+        if not is_varied and _difference_matters(key, one, other):
+            raise UsageError(
+                f"{first.path} and {second.path} belong to different comparisons: "
+                f"{key} is {one} in one and {other} in the other. Move one out."
+            )
+
+
+def _read_sections(folder: RunFolder, sections: Sequence[str]) -> dict[str, Any]:
+    config = read_yaml(folder.config) or {}
+    return {section: config.get(section) for section in sections}
+
+
+def _difference_matters(key: str, *values: Any) -> bool:
+    """Ignore paths, since files may move between runs, and values that only one of the runs recorded."""
+    are_paths = all(isinstance(value, str) and Path(value).is_absolute() for value in values)
+    is_unrecorded = any(value in (UNSET, None) for value in values)
+    return not (are_paths or is_unrecorded or key.rpartition(".")[2] in RESULT_NEUTRAL_ARGUMENTS)
 
 
 def unfinished_runs(output: OutputFolder) -> dict[str, str]:
-    """Each one's place, and its error if it failed."""
+    """Return why each unfinished run has no result, by its relative path."""
     return {
-        output.place_of(folder).as_posix(): (
-            f"failed: {folder.error()}"
-            if folder.failure.exists()
-            else "its result is damaged, and the run command writes it again"
-            if folder.result.exists()
-            else "not finished"
-        )
+        output.relative_path(folder).as_posix(): _why_unfinished(folder)
         for folder in output.runs()
         if not folder.is_finished()
     }
 
 
-def mean_and_deviation(values: Sequence[float]) -> tuple[float | None, float | None]:
-    return fmean(values) if values else None, stdev(values) if len(values) > 1 else None
-
-
-def paired_difference(
-    ours: dict[Draw, float], theirs: dict[Draw, float]
-) -> tuple[float | None, float | None]:
-    """The mean difference on the draws that both have, and the half-width of its 95 % Student interval.
-
-    The seeds of one order are not independent, so with several orders each counts once, by its mean.
-    """
-    by_order: dict[str, list[float]] = {}
-    for draw in sorted(ours.keys() & theirs.keys()):
-        by_order.setdefault(draw[0], []).append(ours[draw] - theirs[draw])
-    differences = (
-        list(map(fmean, by_order.values())) if len(by_order) > 1 else next(iter(by_order.values()), [])
-    )
-    mean, deviation = mean_and_deviation(differences)
-    count = len(differences)
-    return mean, None if deviation is None else float(stdtrit(count - 1, 0.975)) * deviation / count**0.5
+def _why_unfinished(folder: RunFolder) -> str:
+    if folder.failure.exists():
+        return f"failed: {folder.error()}"
+    if folder.result.exists():
+        return "its result is damaged, and the run command writes it again"
+    return "not finished"

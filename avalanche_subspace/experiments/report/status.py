@@ -1,5 +1,6 @@
-"""The ``status`` command, and the accuracy matrices of unfinished runs. Both only read."""
+"""The ``status`` command, and the report's sections on unfinished runs. Neither writes any file."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import timedelta
 from statistics import fmean
@@ -9,12 +10,23 @@ from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 from avalanche_subspace.experiments.report import tables
 from avalanche_subspace.experiments.report.results import require_runs
 
+# The states of runs that are still going to train.
+_PENDING = ("running", "stopped", "waiting")
+
 
 @dataclass
-class Standing:
-    """``done`` is the share of the training samples. A grid's point shows its figures on validation data."""
+class RunStatus:
+    """How far one run is.
 
-    place: str
+    Attributes:
+        path: the run's folder, relative to the output folder.
+        stream: the stream that ``matrix`` was measured on. A trial of a grid shows its validation stream.
+        matrix: the accuracy matrix so far.
+        experiences: the total number of experiences, or 0 if that is not known yet.
+        done: the fraction of the training samples that are in finished experiences.
+    """
+
+    path: str
     state: str
     stream: str = "test"
     matrix: list[list[float]] = field(default_factory=list)
@@ -23,93 +35,123 @@ class Standing:
     done: float = 0.0
 
     @property
-    def group(self) -> tuple[str, ...]:
-        """Runs of one method in one stage take about as long."""
-        return tuple(self.place.split("/")[: 2 if self.place.startswith("_") else 1])
+    def is_search(self) -> bool:
+        return self.path.startswith("_")  # A method's name cannot start with an underscore.
+
+    @property
+    def method_folder(self) -> list[str]:
+        """The start of the path, which runs of one method in the same stage have in common."""
+        return self.path.split("/")[: 2 if self.is_search else 1]
 
 
-def standings(output: OutputFolder) -> list[Standing]:
-    """The search's runs, and then the table's."""
-    is_table = output.about().get("has_search", False)
-    return [
-        _standing(run, output.place_of(run).as_posix(), len(each.place_of(run).parts) > 2 and not is_selected)
-        for each, is_selected in ((output.search, False), (output, is_table))
-        for run in each.runs()
-    ]
+def _run_statuses(output: OutputFolder) -> list[RunStatus]:
+    """Return the status of the search's runs, and then of the final runs."""
+    # After a search, the grid points among the final runs are winners and no longer trials.
+    has_search = output.read_info().get("has_search", False)
+    statuses = []
+    for stage, has_trials in ((output.search, True), (output, not has_search)):
+        for run in stage.runs():
+            has_grid_point = len(stage.relative_path(run).parts) > 2
+            path = output.relative_path(run).as_posix()
+            statuses.append(_run_status(run, path, is_trial=has_trials and has_grid_point))
+    return statuses
 
 
-def _standing(run: RunFolder, place: str, is_trial: bool) -> Standing:
+def _run_status(run: RunFolder, path: str, is_trial: bool) -> RunStatus:
     if run.is_finished():
         result = storage.read_json(run.result)
         stream = "validation" if is_trial and result["validation"] else "test"
-        matrix = (result if stream == "test" else result[stream])["accuracy_matrix"]
-        return Standing(place, "finished", stream, matrix, len(matrix[0]), result["seconds"], 1.0)
-    ended = "diverged" if run.has_diverged() else "failed" if run.error() else ""
-    state = "running" if run.is_running() else ended or ("stopped" if run.has_started() else "waiting")
+        metrics = result if stream == "test" else result["validation"]
+        matrix = metrics["accuracy_matrix"]
+        return RunStatus(path, "finished", stream, matrix, len(matrix[0]), result["seconds"], done=1.0)
+
+    state = _unfinished_state(run)
     if not run.checkpoint.exists():
-        return Standing(place, state)
+        return RunStatus(path, state)
     import torch
 
     try:
-        stored = storage.supported(
-            torch.load(run.checkpoint, "cpu", weights_only=True, mmap=True), run.checkpoint
-        )
+        stored = torch.load(run.checkpoint, "cpu", weights_only=True, mmap=True)
+        storage.check_format(stored, run.checkpoint)
     except Exception:  # Resuming names the cause, and the other runs are still worth showing.
-        return Standing(place, f"{state}, with an unreadable checkpoint")
-    progress, sizes = stored["progress"], stored["train_sizes"]
+        return RunStatus(path, f"{state}, with an unreadable checkpoint")
+    progress = stored["progress"]
+    sizes = stored["train_sizes"]
     stream = "validation" if is_trial and "validation" in progress["matrices"] else "test"
-    matrix, done = progress["matrices"].get(stream, {}).get("main", []), sum(sizes[: progress["experiences"]])
-    return Standing(place, state, stream, matrix, len(sizes), progress["seconds"], done / sum(sizes))
+    matrix = progress["matrices"].get(stream, {}).get("main", [])
+    done = sum(sizes[: progress["experiences"]]) / sum(sizes)
+    return RunStatus(path, state, stream, matrix, len(sizes), progress["seconds"], done)
 
 
-def _seconds_left(run: Standing, runs: list[Standing]) -> float | None:
-    """From the run's own pace, or else that of its method, or else that of all."""
-    for peers in ([run], [other for other in runs if other.group == run.group], runs):
-        if lengths := [other.seconds / other.done for other in peers if other.done]:
-            return max(fmean(lengths) - run.seconds, 0)
+def _unfinished_state(run: RunFolder) -> str:
+    if run.is_running():
+        return "running"
+    if failure := run.failure_kind():
+        return failure
+    return "stopped" if run.has_started() else "waiting"
+
+
+def _seconds_left(run: RunStatus, runs: list[RunStatus]) -> float | None:
+    """Estimate the time left from the run's own speed, or else its method's, or else that of all runs."""
+    same_method = [other for other in runs if other.method_folder == run.method_folder]
+    for peers in ([run], same_method, runs):
+        durations = [other.seconds / other.done for other in peers if other.done]
+        if durations:
+            return max(fmean(durations) - run.seconds, 0)
     return None
 
 
 def status(output: OutputFolder) -> str:
+    """Return the output of the ``status`` command."""
     require_runs(output)
-    runs, rows = standings(output), [["Run", "State", "Experiences", "Accuracy so far (%)", "Time left"]]
-    left = {
-        run.place: _seconds_left(run, runs) for run in runs if run.state in ("running", "stopped", "waiting")
-    }
-    for run in runs:
-        trained = run.experiences if run.state == "finished" else len(run.matrix)
-        accuracy = f"{100 * fmean(run.matrix[-1][:trained]):.1f} on {run.stream}" if run.matrix else "–"
-        count = f"{trained}/{run.experiences}" if run.experiences else "–"
-        rows.append(
-            [run.place, run.state, count, accuracy, _duration(left[run.place]) if run.place in left else "–"]
-        )
-    states = [run.state for run in runs]
-    summary = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states)) + "."
-    if left:
-        known = [seconds for seconds in left.values() if seconds is not None]
-        total = sum(known) / max(states.count("running"), 1) if known else None
-        is_searching = any(place.startswith("_") for place in left)
-        summary += f" Time left: {_duration(total)}{', and then the runs of the winners' * is_searching}."
-    return f"{tables.markdown(rows)}\n\n{summary}"
+    runs = _run_statuses(output)
+    rows = [["Run", "State", "Experiences", "Accuracy so far (%)", "Time left"]]
+    rows += [_status_row(run, runs) for run in runs]
+    return f"{tables.markdown(rows)}\n\n{_summary(runs)}"
 
 
-def _duration(seconds: float | None) -> str:
+def _status_row(run: RunStatus, runs: list[RunStatus]) -> list[str]:
+    trained = run.experiences if run.state == "finished" else len(run.matrix)
+    count = f"{trained}/{run.experiences}" if run.experiences else tables.MISSING
+    accuracy = (
+        f"{100 * fmean(run.matrix[-1][:trained]):.1f} on {run.stream}" if run.matrix else tables.MISSING
+    )
+    time_left = _format_duration(_seconds_left(run, runs)) if run.state in _PENDING else tables.MISSING
+    return [run.path, run.state, count, accuracy, time_left]
+
+
+def _summary(runs: list[RunStatus]) -> str:
+    counts = Counter(run.state for run in runs)
+    summary = ", ".join(f"{count} {state}" for state, count in counts.items()) + "."
+    pending = [run for run in runs if run.state in _PENDING]
+    if not pending:
+        return summary
+    estimates = [_seconds_left(run, runs) for run in pending]
+    known = [seconds for seconds in estimates if seconds is not None]
+    time_left = _format_duration(sum(known) / max(counts["running"], 1) if known else None)
+    if any(run.is_search for run in pending):
+        time_left += ", and then the runs of the winners"
+    return f"{summary} Time left: {time_left}."
+
+
+def _format_duration(seconds: float | None) -> str:
     return "not known yet" if seconds is None else f"about {timedelta(seconds=round(seconds))}"
 
 
-def unfinished_matrices(output: OutputFolder) -> list[str]:
-    parts = []
-    for run in standings(output):
-        if run.state != "finished" and run.matrix:
-            rows = [
-                [str(index), *(f"{100 * a:.1f}" for a in row[: len(run.matrix)])]
-                for index, row in enumerate(run.matrix)
-            ]
-            parts += [
-                f"## Unfinished: {tables.escape_markdown(run.place)}",
-                f"It has trained {len(run.matrix)} of {run.experiences} experiences, and is in no table "
-                f"above. These are "
-                f"its accuracies on {run.stream} data, in %.",
-                tables.markdown([["After experience", *map(str, range(len(rows[0]) - 1))], *rows]),
-            ]
-    return parts
+def unfinished_sections(output: OutputFolder) -> list[str]:
+    """Return the report's paragraphs with the accuracy matrices of unfinished runs."""
+    paragraphs = []
+    for run in _run_statuses(output):
+        if run.state == "finished" or not run.matrix:
+            continue
+        trained = len(run.matrix)
+        cells = [[f"{100 * accuracy:.1f}" for accuracy in row[:trained]] for row in run.matrix]
+        header = ["After experience", *map(str, range(len(cells[0])))]
+        rows = [[str(index), *row] for index, row in enumerate(cells)]
+        text = (
+            f"It has trained {trained} of {run.experiences} experiences, and is in no table above. "
+            f"These are its accuracies on {run.stream} data, in %."
+        )
+        title = f"## Unfinished: {tables.escape_markdown(run.path)}"
+        paragraphs += [title, text, tables.markdown([header, *rows])]
+    return paragraphs

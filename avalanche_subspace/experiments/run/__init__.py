@@ -1,1 +1,1 @@
-"""One run: building it, training it, saving it and recording it."""
+"""Builds, trains, checkpoints and records a single run."""

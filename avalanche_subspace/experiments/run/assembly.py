@@ -1,4 +1,4 @@
-"""From checked settings to an Avalanche strategy."""
+"""Builds an Avalanche strategy from checked settings, and chooses its device."""
 
 from typing import Any
 
@@ -11,37 +11,42 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from avalanche_subspace.experiments.config.components import build, find, signature
 from avalanche_subspace.experiments.config.schema import CSV_METRICS, Settings, Spec
-from avalanche_subspace.experiments.errors import UsageError, blaming
-from avalanche_subspace.experiments.run.watching import Watch
+from avalanche_subspace.experiments.errors import UsageError, as_usage_error
+from avalanche_subspace.experiments.run.early_stopping import EarlyStoppingMonitor
 from avalanche_subspace.hosts.avalanche.faults import make_gradients_viewable
 from avalanche_subspace.strategies.frozen import FrozenStrategy
 
+# The size of SCR's embedding in Mai et al. (2021).
 _PROJECTION_WIDTH = 128
 
 
 def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any:
-    with blaming("model"):
+    """Build a strategy with a new model, optimiser and plugins. Its metrics go to ``logger``."""
+    with as_usage_error("model"):
         model = build(settings.model, "model")
         if find(settings.strategy["type"], "strategy") is SCR and not isinstance(model, SCRModel):
             model = _with_projection(model)
         model = model.to(device)
-    with blaming("optimizer"):
+    with as_usage_error("optimizer"):
         optimizer = build(settings.optimizer, "optimizer", model.parameters())
-    with blaming("criterion"):
+    with as_usage_error("criterion"):
         criterion = build(settings.criterion, "criterion")
-    with blaming("metrics"):
-        metrics = _metrics(settings.metrics)
+    with as_usage_error("metrics"):
+        metrics = _build_metrics(settings.metrics)
         if settings.logs_to_csv:
-            metrics += [each for each in _metrics(CSV_METRICS) if type(each) not in set(map(type, metrics))]
-    with blaming("plugins"):
+            present = {type(metric) for metric in metrics}
+            metrics += [metric for metric in _build_metrics(CSV_METRICS) if type(metric) not in present]
+    with as_usage_error("plugins"):
         plugins = [build(spec, "plugin") for spec in settings.plugins]
-    with blaming("scheduler"):
+    with as_usage_error("scheduler"):
         scheduler = build(settings.scheduler, "scheduler", optimizer) if settings.scheduler else None
         plateau = scheduler if isinstance(scheduler, ReduceLROnPlateau) else None
         if scheduler and not plateau:
             plugins.append(LRSchedulerPlugin(scheduler))
     if plateau or settings.early_stopping:
-        plugins.append(Watch(criterion, plateau, settings.early_stopping))
+        plugins.append(EarlyStoppingMonitor(criterion, plateau, settings.early_stopping))
+
+    # Each strategy gets those of these arguments that its signature has.
     offered = {
         "model": model,
         "optimizer": optimizer,
@@ -50,11 +55,12 @@ def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any
         "evaluator": EvaluationPlugin(*metrics, loggers=[logger], collect_all=False),
         "device": device,
     }
-    accepted = signature(kind := find(settings.strategy["type"], "strategy"))[0]
-    with blaming("strategy"):
+    strategy_class = find(settings.strategy["type"], "strategy")
+    accepted = signature(strategy_class).parameters
+    with as_usage_error("strategy"):
         if "feature_extractor" in accepted:
-            offered |= {"classifier": _take_head(model), "feature_extractor": model}
-            if isinstance(kind, type) and issubclass(kind, FrozenStrategy):
+            offered |= {"classifier": _remove_head(model), "feature_extractor": model}
+            if isinstance(strategy_class, type) and issubclass(strategy_class, FrozenStrategy):
                 del offered["model"]
             elif "classifier" not in accepted:  # ER_AML takes the whole model too.
                 offered["model"] = nn.Sequential(model, offered["classifier"])
@@ -64,22 +70,25 @@ def build_strategy(settings: Settings, device: torch.device, logger: Any) -> Any
     return strategy
 
 
-def _metrics(specs: list[Spec]) -> list[Any]:
-    built = (build(spec, "metric") for spec in specs)
-    return [metric for each in built for metric in (each if isinstance(each, list | tuple) else [each])]
+def _build_metrics(specs: list[Spec]) -> list[Any]:
+    metrics: list[Any] = []
+    for spec in specs:
+        built = build(spec, "metric")  # Helpers such as accuracy_metrics return several metrics.
+        metrics += built if isinstance(built, list | tuple) else [built]
+    return metrics
 
 
 def _with_projection(model: nn.Module) -> nn.Module:
-    """SCR trains a projection with one hidden layer in place of the classifier (Mai et al., 2021)."""
-    if not isinstance(head := _take_head(model), nn.Linear):
+    """Replace the classifier by the projection with one hidden layer that SCR trains."""
+    head = _remove_head(model)
+    if not isinstance(head, nn.Linear):
         raise ValueError("SCR needs an SCRModel, or a model that ends in an nn.Linear")
     width = head.in_features
-    return SCRModel(
-        model, nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _PROJECTION_WIDTH))
-    )
+    projection = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, _PROJECTION_WIDTH))
+    return SCRModel(model, projection)
 
 
-def _take_head(model: nn.Module) -> nn.Module:
+def _remove_head(model: nn.Module) -> nn.Module:
     """Remove the model's ``classifier``, or else its last layer, and return it."""
     children = dict(model.named_children())
     name = "classifier" if "classifier" in children else list(children)[-1]
@@ -88,7 +97,7 @@ def _take_head(model: nn.Module) -> nn.Module:
 
 
 def choose_device(name: str, slot: int) -> torch.device:
-    """Parallel jobs, numbered by ``slot``, take the GPUs in turn."""
+    """Resolve the ``device`` setting. Parallel jobs, numbered by ``slot``, take the GPUs in turn."""
     # A driver that is too old for this torch still counts its GPUs.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name in ("auto", "cuda") and gpus:
@@ -100,11 +109,12 @@ def choose_device(name: str, slot: int) -> torch.device:
     return device
 
 
-def device_among(name: str, processes: int, slot: int = 0) -> torch.device:
-    """The device of one of the processes on a machine."""
+def choose_process_device(name: str, processes: int, slot: int = 0) -> torch.device:
+    """Choose the device of one of several processes that share a run on this machine."""
     device = choose_device(name, slot)
     if name not in ("auto", "cpu", "cuda"):
         raise UsageError(f"device: several processes need auto, cpu or cuda, not {name}")
-    if device.type == "cuda" and (gpus := torch.cuda.device_count()) < processes:
+    if device.type == "cuda" and torch.cuda.device_count() < processes:
+        gpus = torch.cuda.device_count()
         raise UsageError(f"device: {processes} processes need a GPU each, and this machine has {gpus}")
     return device

@@ -1,4 +1,4 @@
-"""A run's checkpoint: plain data around a pickle of the strategy, with the data set left out."""
+"""Saves and loads a run's checkpoint, which has a pickle of the strategy without the data set."""
 
 import io
 import zipfile
@@ -16,23 +16,27 @@ from torch import Tensor, nn
 from avalanche_subspace.core import migration
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.experiments import storage
-from avalanche_subspace.experiments.errors import UsageError, describe
+from avalanche_subspace.experiments.errors import UsageError, describe_error
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.hosts.avalanche.faults import random_state_for
 
-# Objects that a pickle refers to by these names, and does not hold.
-Named = dict[str, object]
+migration.place_moved_classes("experiments")
+
+# Objects that a pickle refers to by name, in place of containing them.
+Externals = dict[str, object]
+# torch.load's map_location needs every device by name, and no machine has more GPUs than this.
+_MAX_GPUS = 64
 
 
 class Stored(TypedDict):
-    """A checkpoint's file, which ``torch.load(weights_only=True)`` opens.
+    """The content of ``checkpoint.pt``, which ``torch.load(weights_only=True)`` opens.
 
     Attributes:
-        device: a run goes on only on this kind of device, and with these ``train_sizes``.
+        device: the kind of device. A run resumes only on this kind, and only with these ``train_sizes``.
         progress: the fields of ``Progress``.
         pickle: the strategy and the global random state, as the bytes of a dill pickle.
-        tensors: those that the pickle refers to by position.
-        events: a copy of the events file.
+        tensors: the tensors that the pickle refers to by position.
+        events: a copy of the TensorBoard file.
     """
 
     format_version: int
@@ -46,23 +50,33 @@ class Stored(TypedDict):
 
 @dataclass
 class Progress:
-    """What the run has done. ``epochs`` counts into the next experience, for strategies that can."""
+    """How far a run has come, and what it has measured so far."""
 
     experiences: int = 0
+    # Finished epochs of the next experience, for strategies that can resume within one.
     epochs: int = 0
     seconds: float = 0.0
+    # The size of the TensorBoard file when the checkpoint was saved.
     events_bytes: int = 0
     # The training iteration at which each experience ended.
     boundaries: list[int] = field(default_factory=list)
-    # stream → classifier → accuracy matrix
+    # The accuracy matrices, by stream and then by classifier.
     matrices: dict[str, dict[str, list[list[float]]]] = field(default_factory=dict)
     # The untrained model's test accuracies, if forward transfer is asked for.
     untrained: list[float] | None = None
 
+    def add_rows(self, stream: str, rows: dict[str, list[float]]) -> None:
+        """Append one row to the accuracy matrix of each classifier."""
+        for classifier, row in rows.items():
+            self.matrices.setdefault(stream, {}).setdefault(classifier, []).append(row)
 
-def externals(streams: Streams, logger: Any) -> Named:
-    """What every run builds anew, by name. The names are part of the stored format."""
-    named: Named = {"logger": logger}
+
+def externals(streams: Streams, logger: Any) -> Externals:
+    """Name the data sets and the logger, which a resumed run builds again and a checkpoint leaves out.
+
+    The names are part of the stored format.
+    """
+    named: Externals = {"logger": logger}
     seen: set[int] = set()
 
     def add(name: str, node: Any) -> None:
@@ -90,18 +104,15 @@ def externals(streams: Streams, logger: Any) -> Named:
     return named
 
 
-def pickled(content: Any, named: Named) -> tuple[bytes, list[Tensor]]:
-    """The pickle, and apart from it the tensors, which ``torch.save`` stores better."""
+def dumps(content: Any, named: Externals) -> tuple[bytes, list[Tensor]]:
+    """Pickle ``content``. Its tensors are returned separately, so that ``torch.save`` can store them."""
     references: dict[int, Any] = {id(value): name for name, value in named.items()}
     tensors: list[Tensor] = []
 
     class Pickler(dill.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if (
-                isinstance(value, Tensor)
-                and not isinstance(value, nn.Parameter)
-                and id(value) not in references
-            ):
+            is_plain_tensor = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+            if is_plain_tensor and id(value) not in references:
                 references[id(value)] = len(tensors)
                 tensors.append(value)
             elif isinstance(value, torch.device):
@@ -116,14 +127,15 @@ def pickled(content: Any, named: Named) -> tuple[bytes, list[Tensor]]:
 def save(
     path: Path, strategy: Any, progress: Progress, streams: Streams, logger: Any, events: bytes = b""
 ) -> None:
+    """Save the strategy, the global random state, the progress and the TensorBoard ``events``."""
     strategy.evaluator.reset_last_metrics()
     with random_state_for(strategy.device):
-        content, tensors = pickled((strategy, RNGManager), externals(streams, logger))
+        content, tensors = dumps((strategy, RNGManager), externals(streams, logger))
     data: Stored = {
         "format_version": storage.FORMAT_VERSION,
         "progress": asdict(progress),
         "device": strategy.device.type,
-        "train_sizes": _sizes(streams),
+        "train_sizes": streams.sizes("train"),
         "pickle": as_tensor(content),
         "tensors": tensors,
         "events": as_tensor(events) if events else None,
@@ -136,16 +148,16 @@ def as_tensor(content: bytes) -> Tensor:
 
 
 def logged_events(path: Path) -> bytes:
-    """The TensorBoard file as it was at the checkpoint."""
+    """Return the TensorBoard file as it was at the checkpoint."""
     events = read(path, torch.device("cpu"))["events"]
     return b"" if events is None else events.numpy().tobytes()
 
 
 def save_tensors(path: Path, data: Any) -> None:
-    # Through memory, because torch.save hides a full disk behind an error of its own.
+    # The data goes through memory, because torch.save reports a full disk with an obscure error.
     buffer = io.BytesIO()
     torch.save(data, buffer)
-    with storage.atomic(path) as file:
+    with storage.atomic_write(path) as file:
         file.write(buffer.getbuffer())
 
 
@@ -158,36 +170,40 @@ def load(
     first_only: bool = False,
     content: bytes | None = None,
 ) -> tuple[Any, Progress]:
-    """The strategy and progress. It also sets the global random generators, and runs code.
+    """Load the strategy and the progress, and restore the global random state. Unpickling runs code.
 
     With ``first_only``, the streams may differ from the saved ones after their first experience.
-    ``content`` is that of the file, for a process that does not have it.
+    ``content`` is the bytes of the file, for a process that cannot read it itself.
     """
     data = read(path, device, io.BytesIO(content) if content else None)
     if data["device"] != device.type:
-        raise UsageError(f"{path} was saved on {data['device']}, and cannot go on with {device.type}")
+        raise UsageError(f"{path} was saved on {data['device']}, and cannot resume on {device.type}")
     compared = slice(1 if first_only else None)
-    if data["train_sizes"][compared] != _sizes(streams)[compared]:
+    if data["train_sizes"][compared] != streams.sizes("train")[compared]:
         raise UsageError(f"The data has changed since {path} was saved. Choose another --output.")
     with random_state_for(device):
-        strategy, _ = unpickled(data, externals(streams, logger), device)
+        strategy, _ = _unpickle(data, externals(streams, logger), device)
     return strategy, Progress(**data["progress"])
 
 
 def read(path: Path, device: torch.device, content: io.BytesIO | None = None) -> Stored:
-    """What was on any accelerator comes to ``device``."""
-    places = {name: str(device) for name in ("mps", "mps:0", *(f"cuda:{index}" for index in range(64)))}
+    """Read a file without unpickling its strategy. Tensors that were on any GPU are put on ``device``."""
+    accelerators = ["mps", "mps:0", *(f"cuda:{index}" for index in range(_MAX_GPUS))]
+    map_location = dict.fromkeys(accelerators, str(device))
     try:
-        data = torch.load(content or path, map_location=places, weights_only=True)
-        return migration.checkpoint(storage.supported(data, path))
+        data = torch.load(content or path, map_location=map_location, weights_only=True)
     except (RuntimeError, EOFError, OSError, MemoryError, dill.UnpicklingError) as error:
-        if _is_sound(content or path):
-            raise UsageError(f"{path} is whole, but cannot be loaded here: {describe(error)}") from error
+        if _is_intact(content or path):
+            raise UsageError(
+                f"{path} is whole, but cannot be loaded here: {describe_error(error)}"
+            ) from error
         raise UsageError(f"{path} is damaged ({error}). Delete it to start this run again.") from error
+    storage.check_format(data, path)
+    return migration.checkpoint(data)
 
 
-def _is_sound(file: Path | io.BytesIO) -> bool:
-    """A file that cannot be opened raises the system's own error."""
+def _is_intact(file: Path | io.BytesIO) -> bool:
+    """Check the archive's checksums. If the file cannot be opened at all, the ``OSError`` propagates."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
@@ -195,7 +211,7 @@ def _is_sound(file: Path | io.BytesIO) -> bool:
         return False
 
 
-def unpickled(data: Stored, named: Named, device: torch.device) -> Any:
+def _unpickle(data: Stored, named: Externals, device: torch.device) -> Any:
     named = named | {"device": device, "cpu": torch.device("cpu")}
 
     class Unpickler(dill.Unpickler):
@@ -203,7 +219,3 @@ def unpickled(data: Stored, named: Named, device: torch.device) -> Any:
             return data["tensors"][reference] if isinstance(reference, int) else named[reference]
 
     return Unpickler(io.BytesIO(data["pickle"].numpy().tobytes())).load()
-
-
-def _sizes(streams: Streams) -> list[int]:
-    return [len(experience.dataset) for experience in streams.train]

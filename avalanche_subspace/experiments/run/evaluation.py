@@ -1,4 +1,4 @@
-"""One row of the accuracy matrix, measured without changing what is trained next."""
+"""Measures one row of the accuracy matrix, without changing what is trained next."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +12,13 @@ from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup
 from avalanche_subspace.hosts.avalanche.faults import copy_model
 from avalanche_subspace.hosts.avalanche.splitting import split
 
+# The name of the classifier whose outputs are the strategy's own predictions.
 MAIN = "main"
 
 
-class _Tally(SupervisedPlugin):
+class _AccuracyCounter(SupervisedPlugin):
+    """Collects the accuracy on each evaluated experience, for every classifier that the strategy has."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rows: dict[str, list[float]] = {}
@@ -23,7 +26,8 @@ class _Tally(SupervisedPlugin):
         self._total = 0
 
     def after_eval_iteration(self, strategy: Any, **kwargs: Any) -> None:
-        scores, model = {MAIN: strategy.mb_output} | getattr(strategy, "other_outputs", {}), strategy.model
+        scores = {MAIN: strategy.mb_output} | getattr(strategy, "other_outputs", {})
+        model = strategy.model
         if isinstance(model, TrainEvalModel):
             scores["training_head"] = model.train_classifier(model.feature_extractor(strategy.mb_x))
         for name, logits in scores.items():
@@ -33,24 +37,28 @@ class _Tally(SupervisedPlugin):
     def after_eval_exp(self, strategy: Any, **kwargs: Any) -> None:
         for name, correct in self._correct.items():
             self.rows.setdefault(name, []).append(correct / self._total)
-        self._correct, self._total = Counter(), 0
+        self._correct = Counter()
+        self._total = 0
 
 
 def evaluate(
     strategy: Any, experiences: Sequence[Any], *, logged: bool, process_group: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, list[float]]:
-    """Each classifier's accuracy on each experience.
+    """Return each classifier's accuracy on each experience.
 
-    It runs on a copy, since evaluating future experiences grows Avalanche's heads. Only one stream
-    may be ``logged``: Avalanche's forgetting metric would mix two.
+    A copy of the model is evaluated, because Avalanche grows the head when it sees future experiences. Only
+    one stream may be ``logged``, because Avalanche's forgetting metric would mix two.
     """
-    model, tally = strategy.model, _Tally()
-    strategy.model, strategy.evaluator.active = copy_model(model), logged
-    strategy.plugins.append(tally)
+    model = strategy.model
+    counter = _AccuracyCounter()
+    strategy.model = copy_model(model)
+    strategy.evaluator.active = logged
+    strategy.plugins.append(counter)
     try:
         with private_randomness(0), split(strategy, process_group):
             strategy.eval(experiences)
     finally:
-        strategy.plugins.remove(tally)
-        strategy.model, strategy.evaluator.active = model, True
-    return tally.rows
+        strategy.plugins.remove(counter)
+        strategy.model = model
+        strategy.evaluator.active = True
+    return counter.rows

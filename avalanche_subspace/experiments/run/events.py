@@ -1,4 +1,4 @@
-"""One TensorBoard file a run, which can be cut back to a checkpoint and continued."""
+"""A single TensorBoard file for each run, which can be truncated to a checkpoint and continued."""
 
 import os
 import time
@@ -16,29 +16,33 @@ from torch.utils.tensorboard.summary import hparams
 from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.records import Curve
 
+# Often enough for TensorBoard to follow a run as it trains.
 _FLUSH_SECONDS = 5
 
 
 class _Appender(FileWriter):
-    """Writes in the caller's thread, so that a full disk stops the run instead of a helper."""
+    """Appends events in the caller's thread, so that a full disk stops the run, not a background thread."""
 
     def __init__(self, path: Path) -> None:
         self.file = path.open("ab")
         self._records = RecordWriter(self.file)
-        self._flushed = 0.0
+        self._last_flush = 0.0
 
     def add_event(self, event: Any, step: Any = None, walltime: Any = None) -> None:
-        event.wall_time, event.step = time.time(), int(step or 0)
+        event.wall_time = time.time()
+        event.step = int(step or 0)
         self._records.write(event.SerializeToString())
-        if event.wall_time > self._flushed + _FLUSH_SECONDS:
+        if event.wall_time > self._last_flush + _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
         self.file.flush()
-        self._flushed = time.time()
+        self._last_flush = time.time()
 
 
-class _Writer(SummaryWriter):
+class _AppendingSummaryWriter(SummaryWriter):
+    """A ``SummaryWriter`` that writes to an ``_Appender``, and creates no file itself."""
+
     def __init__(self, appender: _Appender) -> None:
         self._appender = appender
         super().__init__(".")
@@ -48,18 +52,18 @@ class _Writer(SummaryWriter):
 
 
 class EventLog(TensorboardLogger):
-    """Avalanche's TensorBoard logger, on that file."""
+    """Avalanche's TensorBoard logger, changed to append to one given file."""
 
     def __init__(self, path: Path) -> None:
         BaseLogger.__init__(self)
         self._path = path
         self._appender = _Appender(path)
-        self.writer = _Writer(self._appender)
+        self.writer = _AppendingSummaryWriter(self._appender)
 
     def rewind(self, size: int) -> None:
         """Drop what was logged after the file had ``size`` bytes."""
         self._appender.file.truncate(min(size, self._path.stat().st_size))
-        if not self.sync():
+        if self.sync() == 0:  # TensorBoard expects a file to start with its version.
             self._appender.add_event(Event(file_version="brain.Event:2"))
 
     def content(self) -> bytes:
@@ -72,7 +76,7 @@ class EventLog(TensorboardLogger):
         self._appender.flush()
 
     def sync(self) -> int:
-        """Put everything on disk, and return the file's size."""
+        """Flush everything to disk, and return the file's size."""
         self._appender.flush()
         os.fsync(self._appender.file.fileno())
         return self._path.stat().st_size
@@ -81,17 +85,19 @@ class EventLog(TensorboardLogger):
         self._appender.file.close()
 
     def append_file(self, path: Path) -> None:
+        """Copy the summaries of another events file into this one."""
         for event in LegacyEventFileLoader(str(path)).Load():
             if event.HasField("summary"):
                 self._appender.add_event(event, event.step)
 
     def log_hyperparameters(self, values: Arguments, metric_tags: Iterable[str]) -> None:
         # add_hparams would put them in a run of their own, apart from the curves.
-        for summary in hparams(values, dict.fromkeys(metric_tags, 0))[:2]:
-            self._appender.add_summary(summary)
+        experiment, start, _end = hparams(values, dict.fromkeys(metric_tags, 0))
+        self._appender.add_summary(experiment)
+        self._appender.add_summary(start)
 
     def images(self, prefix: str) -> dict[tuple[str, int], bytes]:
-        """As PNG, the figures whose tags start with ``prefix``, by the rest of the tag and the step."""
+        """Return the PNG images whose tags start with ``prefix``, by the rest of the tag and the step."""
         self.sync()
         return {
             (value.tag.removeprefix(prefix), event.step): value.image.encoded_image_string
@@ -101,7 +107,7 @@ class EventLog(TensorboardLogger):
         }
 
     def scalars(self, prefixes: tuple[str, ...]) -> dict[str, Curve]:
-        """The logged curves whose tags start with one of ``prefixes``."""
+        """Return the logged curves whose tags start with one of ``prefixes``, rounded to five digits."""
         self.sync()
         curves: dict[str, Curve] = {}
         for event in LegacyEventFileLoader(str(self._path)).Load():

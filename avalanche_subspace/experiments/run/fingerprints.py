@@ -16,61 +16,74 @@ from avalanche_subspace.experiments.config.components import find
 from avalanche_subspace.experiments.config.plan import Run, digest
 from avalanche_subspace.experiments.config.schema import Spec
 from avalanche_subspace.experiments.errors import UsageError
-from avalanche_subspace.experiments.records import Inputs, changed_files
+from avalanche_subspace.experiments.records import Fingerprints, changed_files
 from avalanche_subspace.experiments.run.streams import Streams
 
-# Of a benchmark that has no fingerprint of its own, all labels are read, and this many inputs an experience.
+# The digest of a user's own benchmark reads this many inputs of each experience, since all would be slow.
 _SAMPLED_INPUTS = 64
+# Modules in these folders are installed libraries. All others count as the user's code.
 _LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _LIBRARIES += map(Path, [*site.getsitepackages(), site.getusersitepackages()])
 
 
-def inputs_of_data(streams: Streams, spec: Spec) -> Inputs:
-    """``source`` stands for the user's files, however they are split, and ``data`` for the streams."""
-    own = getattr(streams.benchmark, "fingerprint", None)
-    is_users = find(spec["type"], "benchmark").__module__ in users_files()
-    source = own() if own else sampled_inputs(streams) if is_users else None
-    labels = [
-        list(map(int, getattr(e.dataset, "targets", [len(e.dataset)]))) for e in streams.train + streams.test
-    ]
+def data_fingerprints(streams: Streams, spec: Spec) -> Fingerprints:
+    """Return the digests ``source`` and ``data`` of the benchmark that ``spec`` has built."""
+    if fingerprint := getattr(streams.benchmark, "fingerprint", None):
+        source = fingerprint()
+    elif find(spec["type"], "benchmark").__module__ in user_module_digests():
+        source = sampled_inputs_digest(streams)
+    else:
+        source = None
+    labels = []
+    for experience in streams.train + streams.test:
+        # For a data set without labels, its length is all that is compared.
+        targets = getattr(experience.dataset, "targets", [len(experience.dataset)])
+        labels.append([int(target) for target in targets])
     return {"source": source, "data": digest([source, labels])}
 
 
 def refuse_changed_data(run: Run, streams: Streams) -> None:
-    if "data" in run.inputs and inputs_of_data(streams, run.settings.benchmark)["data"] != run.inputs["data"]:
+    if "data" not in run.inputs:
+        return
+    if data_fingerprints(streams, run.settings.benchmark)["data"] != run.inputs["data"]:
         raise UsageError(
             "The data has changed since the command checked it. Put it back, or choose another --output."
         )
 
 
 def refuse_changed_code(run: Run) -> None:
-    if names := changed_files(run.inputs.get("files", {}), users_files()):
+    if names := changed_files(run.inputs.get("files", {}), user_module_digests()):
         raise UsageError(
-            f"The code of {', '.join(names)} has changed since the command checked it. Put it back, or "
-            f"choose "
-            "another --output."
+            f"The code of {', '.join(names)} has changed since the command checked it. "
+            "Put it back, or choose another --output."
         )
 
 
-def sampled_inputs(streams: Streams) -> str:
-    total = hashlib.sha256()
+def sampled_inputs_digest(streams: Streams) -> str:
+    """Return a digest of evenly spaced samples of every experience."""
+    hasher = hashlib.sha256()
     with private_randomness(0):
-        for dataset in (experience.dataset.eval() for experience in streams.train + streams.test):
-            for value in tree_leaves(
-                [dataset[i] for i in evenly_spaced(len(dataset), _SAMPLED_INPUTS).tolist()]
-            ):
+        for experience in streams.train + streams.test:
+            dataset = experience.dataset.eval()
+            samples = [dataset[index] for index in evenly_spaced(len(dataset), _SAMPLED_INPUTS).tolist()]
+            for value in tree_leaves(samples):
                 if isinstance(value, torch.Tensor):
-                    # With few digits, since processors round a transform differently.
-                    total.update(value.detach().bfloat16().float().numpy().tobytes())
-    return total.hexdigest()[:12]
+                    # Rounding to bfloat16 hides that processors compute a transform slightly differently.
+                    hasher.update(value.detach().bfloat16().float().numpy().tobytes())
+    return hasher.hexdigest()[:12]
 
 
-def users_files() -> dict[str, str]:
-    """A digest of each module of the user's own that has been imported, without its comments and layout."""
+def user_module_digests() -> dict[str, str]:
+    """Return a digest of each imported module of the user's, which ignores comments and layout."""
     files = {name: Path(vars(module).get("__file__") or "") for name, module in sys.modules.items() if module}
     return {
         name: digest(ast.unparse(ast.parse(file.read_bytes())))
         for name, file in sorted(files.items())
-        if file.suffix == ".py" and file.is_absolute() and not name.startswith(("avalanche_subspace", "__"))
-        if not any(map(file.is_relative_to, _LIBRARIES))
+        if _is_user_module(name, file)
     }
+
+
+def _is_user_module(name: str, file: Path) -> bool:
+    if file.suffix != ".py" or not file.is_absolute() or name.startswith(("avalanche_subspace", "__")):
+        return False
+    return not any(file.is_relative_to(library) for library in _LIBRARIES)

@@ -1,4 +1,4 @@
-"""The loggers that a config adds to TensorBoard. They hold open files, so no checkpoint may see them."""
+"""The loggers that a config adds beside TensorBoard. They have open files, so checkpoints must omit them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,43 +13,52 @@ from matplotlib.figure import Figure
 from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.experiments.config.components import build, find, signature
 from avalanche_subspace.experiments.config.plan import Run
+from avalanche_subspace.experiments.config.schema import Spec
 
 
 @contextmanager
-def opened_loggers(run: Run, logs: Path) -> Iterator[list[Any]]:
-    """Each start of a run gets a new numbered folder, because these loggers overwrite their files."""
-    folder, loggers = next(logs / str(number) for number in count() if not (logs / str(number)).exists()), []
+def open_loggers(run: Run, logs: Path) -> Iterator[list[Any]]:
+    """Build the run's loggers, and close them on exit.
+
+    Each start of the run gets a new numbered folder in ``logs``, because loggers overwrite their files.
+    """
+    folders = (logs / str(number) for number in count())
+    folder = next(folder for folder in folders if not folder.exists())
     with ExitStack() as stack:
-        for spec in run.settings.loggers:
-            folder.mkdir(parents=True, exist_ok=True)
-            kind = find(spec["type"], "logger")
-            offered: Arguments = dict.fromkeys(("log_folder", "tb_log_dir", "dir"), str(folder))
-            offered |= {"run_name": run.folder.as_posix(), "config": run.as_config()}
-            if kind is TextLogger:
-                offered["file"] = stack.enter_context((folder / "log.txt").open("a"))
-            if kind is WandBLogger:
-                spec = spec | {"type": f"{__name__}.{_WandB.__name__}"}
-            supplied = {key: value for key, value in offered.items() if key in signature(kind)[0]}
-            loggers.append(logger := build(spec, "logger", **supplied))
-            if hasattr(logger, "close"):
-                stack.callback(logger.close)
-        yield loggers
+        yield [_open_logger(spec, run, folder, stack) for spec in run.settings.loggers]
+
+
+def _open_logger(spec: Spec, run: Run, folder: Path, stack: ExitStack) -> Any:
+    folder.mkdir(parents=True, exist_ok=True)
+    logger_class = find(spec["type"], "logger")
+    offered: Arguments = dict.fromkeys(("log_folder", "tb_log_dir", "dir"), str(folder))
+    offered |= {"run_name": run.folder.as_posix(), "config": run.as_config()}
+    if logger_class is TextLogger:
+        offered["file"] = stack.enter_context((folder / "log.txt").open("a"))
+    if logger_class is WandBLogger:
+        spec = spec | {"type": f"{__name__}.{_WandB.__name__}"}
+    supplied = {key: value for key, value in offered.items() if key in signature(logger_class).parameters}
+    logger = build(spec, "logger", **supplied)
+    if hasattr(logger, "close"):
+        stack.callback(logger.close)
+    return logger
 
 
 @contextmanager
-def attached(strategy: Any, loggers: Sequence[Any]) -> Iterator[None]:
-    own = strategy.evaluator.loggers
-    strategy.evaluator.loggers = [*own, *loggers]
+def attach_loggers(strategy: Any, loggers: Sequence[Any]) -> Iterator[None]:
+    """Add the loggers to the strategy's evaluator for the duration of the block."""
+    original = strategy.evaluator.loggers
+    strategy.evaluator.loggers = [*original, *loggers]
     try:
         yield
     finally:
-        strategy.evaluator.loggers = own
+        strategy.evaluator.loggers = original
 
 
 class _WandB(WandBLogger):
-    """W&B drops a value whose step is below the latest, and some of ours count experiences.
+    """A W&B logger that gives each curve its own step axis.
 
-    So each curve gets an axis of its own.
+    W&B drops a value whose step is below the latest one, and some curves count experiences, not iterations.
     """
 
     def before_run(self) -> None:
@@ -65,12 +74,8 @@ class _WandB(WandBLogger):
                 self._run.define_metric(f"step/{name}", hidden=True)
                 self._run.define_metric(name, step_metric=f"step/{name}")
                 self._defined.add(name)
-            self._run.log(
-                {
-                    name: self.wandb.Image(value) if isinstance(value, Figure) else value,
-                    f"step/{name}": x_plot,
-                }
-            )
+            logged = self.wandb.Image(value) if isinstance(value, Figure) else value
+            self._run.log({name: logged, f"step/{name}": x_plot})
 
     def close(self) -> None:
         self._run.finish()

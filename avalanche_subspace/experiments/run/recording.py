@@ -1,4 +1,4 @@
-"""What a run writes about itself: the comparison's curves, its hyperparameters and its result."""
+"""Logs a run's hyperparameters and summary curves to TensorBoard, and writes its result files."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -7,15 +7,16 @@ from typing import Any
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.plan import Run, point_label
 from avalanche_subspace.experiments.folder import RunFolder
-from avalanche_subspace.experiments.records import Figures, Origin, Result
+from avalanche_subspace.experiments.records import Figures, Provenance, Result
 from avalanche_subspace.experiments.run.checkpoint import Progress
 from avalanche_subspace.experiments.run.evaluation import MAIN
 from avalanche_subspace.experiments.run.events import EventLog
 from avalanche_subspace.experiments.run.streams import Streams
 from avalanche_subspace.metrics.formulas import forward_transfer, max_forgetting, seen_accuracies
 
-_HEADLINES = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting", "seconds")
-_KEPT_CURVES = (
+_MAIN_METRICS = ("average_accuracy", "average_incremental_accuracy", "average_max_forgetting")
+# TensorBoard tags with these prefixes are copied to scalars.json, from which the report draws its figures.
+_SAVED_TAGS = (
     "Hessian",
     "EOPC",
     "Protection",
@@ -32,7 +33,8 @@ _KEPT_CURVES = (
 
 
 def log_hyperparameters(log: EventLog, run: Run) -> None:
-    # The same columns for every run: TensorBoard takes them from whichever it reads first.
+    """Log the run's row in TensorBoard's HParams table."""
+    # Every run logs the same columns, because TensorBoard takes them from the first run that it reads.
     settings = run.settings
     training = settings.arguments
     values = {
@@ -47,22 +49,21 @@ def log_hyperparameters(log: EventLog, run: Run) -> None:
         "train_epochs": training.get("train_epochs", 1),
         "train_mb_size": training.get("train_mb_size", 1),
     }
-    log.log_hyperparameters(values, [f"Comparison/{name}" for name in _HEADLINES])
+    log.log_hyperparameters(values, [f"Comparison/{name}" for name in (*_MAIN_METRICS, "seconds")])
 
 
 def log_comparison(loggers: Sequence[Any], progress: Progress, streams: Streams) -> None:
-    """Against the experience, so that methods overlay whatever their numbers of steps."""
+    """Log the main metrics with the experience as the step, so that the curves of all methods line up."""
     step = progress.experiences - 1
     values: dict[str, object] = {"Comparison/seconds": progress.seconds}
     for stream, group in (("test", "Comparison"), ("validation", "Comparison_on_validation")):
         if stream in progress.matrices:
             figures = _figures(progress, streams, stream)
             figures["average_accuracy"] = fmean(figures["accuracy_matrix"][-1][: step + 1])
-            values |= {f"{group}/{name}": figures.get(name) for name in _HEADLINES[:3]}
+            values |= {f"{group}/{name}": figures.get(name) for name in _MAIN_METRICS}
     row = progress.matrices["test"][MAIN][-1]
-    values |= {
-        f"Experience_accuracy/Exp{index:03}": accuracy for index, accuracy in enumerate(row[: step + 1])
-    }
+    for index, accuracy in enumerate(row[: step + 1]):
+        values[f"Experience_accuracy/Exp{index:03}"] = accuracy
     for tag, value in values.items():
         for logger in loggers:
             logger.log_single_metric(tag, value, step)
@@ -74,13 +75,14 @@ def write_results(
     progress: Progress,
     streams: Streams,
     log: EventLog,
-    origin: Origin,
+    origin: Provenance,
     stored_bytes: int,
 ) -> None:
-    curves = {"boundaries": progress.boundaries, "curves": log.scalars(_KEPT_CURVES)}
+    """Write ``scalars.json``, EOPC's pictures and ``result.json``."""
+    curves = {"boundaries": progress.boundaries, "curves": log.scalars(_SAVED_TAGS)}
     storage.write_json(folder.scalars, curves, indent=None)
     for (name, experience), image in log.images("EOPC/").items():
-        with storage.atomic(folder.path / f"eopc-{experience:03}-{name}.png") as file:
+        with storage.atomic_write(folder.path / f"eopc-{experience:03}-{name}.png") as file:
             file.write(image)
     others = [name for name in progress.matrices["test"] if name != MAIN]
     result: Result = {
@@ -97,17 +99,17 @@ def write_results(
         "other_classifiers": {name: _figures(progress, streams, "test", name) for name in others},
         "validation": _figures(progress, streams, "validation") if streams.validation else None,
     }
-    # Last, since it marks the run as finished.
+    # This file comes last, because it marks the run as finished.
     storage.write_json(folder.result, result)
 
 
 def _figures(progress: Progress, streams: Streams, stream: str, classifier: str = MAIN) -> Figures:
     matrix = progress.matrices[stream][classifier]
-    sizes = [len(experience.dataset) for experience in getattr(streams, stream)]
-    return figures_of(matrix, sizes, joint=len(matrix) < progress.experiences)
+    return figures_of(matrix, streams.sizes(stream), joint=len(matrix) < progress.experiences)
 
 
 def figures_of(matrix: list[list[float]], sizes: list[int], *, joint: bool = False) -> Figures:
+    """Compute the metrics of an accuracy matrix, whose experiences have ``sizes`` test samples."""
     return {
         "accuracy_matrix": matrix,
         "average_accuracy": fmean(matrix[-1]),

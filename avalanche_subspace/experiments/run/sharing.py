@@ -1,6 +1,9 @@
-"""Which runs train the same first experience, and how each goes on from it."""
+"""Decides which runs can share their first experience, and continues each run from it.
 
-from contextlib import suppress
+Some settings, such as EOPC, have no effect before the second experience. A run without them is called its
+base run, and runs with the same base run train the same first experience.
+"""
+
 from dataclasses import replace
 from typing import Any
 
@@ -16,54 +19,50 @@ from avalanche_subspace.experiments.records import changed_files
 from avalanche_subspace.strategies import AANet
 
 
-def donor_of(run: Run) -> Run:
-    """The run without whatever only starts in the second experience."""
-    idle = _idle_plugins(run.settings.plugins)
-    settings = run.settings.but(
-        plugins=[spec for i, spec in enumerate(run.settings.plugins) if i not in idle]
-    )
-    if _is_aanet(run):
-        training, strategy = (
-            _without(each, "aggregation_lr") for each in (settings.training, settings.strategy)
+def base_run(run: Run) -> Run:
+    """Return the run without the settings that only act from the second experience on."""
+    deferred = _deferred_plugins(run.settings.plugins)
+    plugins = [spec for index, spec in enumerate(run.settings.plugins) if index not in deferred]
+    settings = run.settings.but(plugins=plugins)
+    if _is_aanet(run):  # AANet trains its first experience as PODNet does.
+        settings = settings.but(
+            training=_without(settings.training, "aggregation_lr"),
+            strategy=_without(settings.strategy, "aggregation_lr") | {"type": "PODNet"},
         )
-        settings = settings.but(training=training, strategy=strategy | {"type": "PODNet"})
     return replace(run, settings=settings)
 
 
-def shared_folder(output: OutputFolder, donor: Run, device_type: str) -> RunFolder:
-    settings, start = donor.settings, [donor.seed, device_type]
-    half_first = find(settings.benchmark["type"], "benchmark") in (HalfFirstCIFAR100, HalfFirstImageNet)
-    # Periodic evaluation would log the later experiences too.
-    if half_first and settings.arguments.get("eval_every", -1) < 0:
+def shared_folder(output: OutputFolder, base: Run, device_type: str) -> RunFolder:
+    """Return the folder of a base run's first experience, named by a digest of all that affects it."""
+    settings = base.settings
+    is_half_first = find(settings.benchmark["type"], "benchmark") in (HalfFirstCIFAR100, HalfFirstImageNet)
+    # Their first experience does not depend on ``steps``, but periodic evaluation logs the later ones too.
+    if is_half_first and settings.arguments.get("eval_every", -1) < 0:
         settings = settings.but(benchmark=_without(settings.benchmark, "steps"))
-    portable = settings.but(training={}, strategy=_without(settings.arguments, "eval_mb_size"))
-    essence = portable.model_dump(exclude=MACHINE_KEYS, exclude_defaults=True)
-    folder = output.first_experience(digest([*start, essence, donor.inputs.get("source")]))
-    recorded = output.run(donor.folder).recorded_inputs()
-    with suppress(FileNotFoundError):  # Another run has just done it.
-        migration.rename_first_experience(folder.path, start, settings.model_dump(), recorded, digest)
+    merged = settings.but(training={}, strategy=_without(settings.arguments, "eval_mb_size"))
+    relevant = merged.model_dump(exclude=MACHINE_KEYS, exclude_defaults=True)
+    prefix = [base.seed, device_type]
+    folder = output.first_experience(digest([*prefix, relevant, base.inputs.get("source")]))
+
+    recorded = output.run(base.folder).recorded_inputs()
+    migration.rename_first_experience(folder.path, prefix, settings.model_dump(), recorded, digest)
     return folder
 
 
-def discard_if_outdated(folder: RunFolder, donor: Run) -> None:
-    """A first experience that other code of the user's has trained serves no run."""
-    files = donor.inputs.get("files", {})
+def discard_if_outdated(folder: RunFolder, base: Run) -> None:
+    """Delete a shared first experience if the user's code has changed since it was trained."""
+    files = base.inputs.get("files", {})
     if changed_files(folder.recorded_inputs().get("files", {}), files):
         folder.checkpoint.unlink(missing_ok=True)
     storage.write_json(folder.inputs, {"files": files})
 
 
-def _without(spec: Spec, key: str) -> Spec:
-    return {name: value for name, value in spec.items() if name != key}
-
-
-def take_over(strategy: Any, run: Run, first_experience: Any) -> Any:
-    """What ``run``'s own strategy would now be, from the donor's trained one."""
+def continue_from_base(strategy: Any, run: Run, first_experience: Any) -> Any:
+    """Turn the base run's trained strategy into the one that ``run`` has after its first experience."""
     if _is_aanet(run):
-        arguments = run.settings.arguments
-        strategy = AANet.continuing(strategy, arguments.get("aggregation_lr", 0.0))
+        strategy = AANet.continuing(strategy, run.settings.arguments.get("aggregation_lr", 0.0))
     strategy.experience = first_experience
-    for index in _idle_plugins(run.settings.plugins):
+    for index in _deferred_plugins(run.settings.plugins):
         plugin = build(run.settings.plugins[index], "plugin")
         strategy.plugins.insert(index, plugin)
         plugin.after_training_exp(strategy)
@@ -71,17 +70,21 @@ def take_over(strategy: Any, run: Run, first_experience: Any) -> Any:
     return strategy
 
 
+def _deferred_plugins(specs: list[Spec]) -> list[int]:
+    """Return the positions of the plugins that do nothing until the first experience ends."""
+    types = [find(spec["type"], "plugin") for spec in specs]
+    positions = []
+    for index, (kind, spec) in enumerate(zip(types, specs, strict=True)):
+        # The spectrum plugin reads a projection's choice of parameters from the first step on.
+        is_read_by_spectrum = HessianSpectrumPlugin in types and spec.get("parameters")
+        if kind is EOPCPlugin or (kind is SubspaceProjectionPlugin and not is_read_by_spectrum):
+            positions.append(index)
+    return positions
+
+
 def _is_aanet(run: Run) -> bool:
     return find(run.settings.strategy["type"], "strategy") is AANet
 
 
-def _idle_plugins(specs: list[Spec]) -> list[int]:
-    types = [find(spec["type"], "plugin") for spec in specs]
-    # The spectrum follows a projection's choice of parameters from the first step on.
-    followed = HessianSpectrumPlugin in types
-    return [
-        index
-        for index, (kind, spec) in enumerate(zip(types, specs, strict=True))
-        if kind is EOPCPlugin
-        or (kind is SubspaceProjectionPlugin and not (followed and spec.get("parameters")))
-    ]
+def _without(spec: Spec, key: str) -> Spec:
+    return {name: value for name, value in spec.items() if name != key}

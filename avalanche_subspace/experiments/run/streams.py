@@ -1,8 +1,8 @@
-"""A run's training, validation and test experiences."""
+"""Builds a run's training, validation and test experiences."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import URLError
 
 from avalanche.benchmarks.datasets import default_dataset_location
@@ -14,19 +14,30 @@ from avalanche_subspace.experiments.config.schema import Settings, Spec
 from avalanche_subspace.experiments.errors import UsageError
 from avalanche_subspace.hosts.avalanche.faults import with_dataset
 
-# By a part of the benchmark's name: Avalanche's folder, the files, and where in it they go.
+
+class _ManualDownload(NamedTuple):
+    """The files of a data set, Avalanche's folder for it, and the subfolder that the files go in."""
+
+    files: str
+    folder: str = ""
+    subfolder: str = ""
+
+
+# The first key that is part of the benchmark's name applies, so the longer names come first.
 _DOWNLOADS = {
-    "CIFAR100": (
-        "cifar100",
-        "cifar-100-python.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html,",
-        "",
+    "CIFAR100": _ManualDownload(
+        "cifar-100-python.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html,", "cifar100"
     ),
-    "CIFAR10": ("cifar10", "cifar-10-python.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html,", ""),
-    "FMNIST": ("fashionmnist", "Fashion-MNIST's four *-ubyte files, unpacked,", "FashionMNIST/raw"),
-    "MNIST": (
-        "mnist",
+    "CIFAR10": _ManualDownload(
+        "cifar-10-python.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html,", "cifar10"
+    ),
+    "FMNIST": _ManualDownload(
+        "Fashion-MNIST's four *-ubyte files, unpacked,", "fashionmnist", "FashionMNIST/raw"
+    ),
+    "MNIST": _ManualDownload(
         "train-images-idx3-ubyte, train-labels-idx1-ubyte, t10k-images-idx3-ubyte and "
         "t10k-labels-idx1-ubyte (MNIST's four files, unpacked)",
+        "mnist",
         "MNIST/raw",
     ),
 }
@@ -34,6 +45,8 @@ _DOWNLOADS = {
 
 @dataclass(frozen=True)
 class Streams:
+    """The experiences of a benchmark. ``validation`` is empty unless training samples are held out."""
+
     train: list[Any]
     validation: list[Any]
     test: list[Any]
@@ -42,10 +55,15 @@ class Streams:
     def by_name(self) -> Mapping[str, list[Any]]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
+    def sizes(self, stream: str) -> list[int]:
+        """Return the number of samples in each experience of the named stream."""
+        return [len(experience.dataset) for experience in self.by_name()[stream]]
+
     def scenario(self) -> str:
-        """One of the three of van de Ven and Tolias (2019), or a mixture."""
-        classes = [set(getattr(experience, "classes_in_this_experience", ())) for experience in self.train]
-        if len({task for experience in self.train for task in getattr(experience, "task_labels", ())}) > 1:
+        """Name the scenario: one of the three of van de Ven and Tolias (2019), or a mixture."""
+        classes = self._classes_by_experience()
+        tasks = {task for experience in self.train for task in getattr(experience, "task_labels", ())}
+        if len(tasks) > 1:
             return "task-incremental"
         if not any(classes) or len(classes) == 1:
             return "not incremental in its classes"
@@ -55,44 +73,56 @@ class Streams:
         return "class-incremental" if is_disjoint else "with classes that recur"
 
     def class_names(self) -> list[Any]:
-        """By output of the model. If each experience numbers its classes anew, one such list for each."""
-        given = getattr(self.benchmark, "class_names", None)
-        # Where the ids follow the stream's order, our benchmarks have their names in that order too.
-        is_in_order = given and getattr(self.benchmark, "class_ids_from_zero_from_first_exp", False)
+        """Return the class name of each output, or one such list for each task if tasks reuse outputs."""
+        names = getattr(self.benchmark, "class_names", None)
+        # Where the labels follow the order of the stream, our benchmarks list their names in that order too.
+        is_in_order = names and getattr(self.benchmark, "class_ids_from_zero_from_first_exp", False)
         is_unmapped = not hasattr(self.benchmark, "class_mapping") or self.scenario() == "domain-incremental"
         if is_in_order or is_unmapped:
-            ids = (
-                c for experience in self.train for c in getattr(experience, "classes_in_this_experience", ())
-            )
-            return list(given or map(str, range(1 + max(ids, default=-1))))
-        named = [
-            {int(self.benchmark.class_mapping[c]): given[c] if given else str(c) for c in classes}
-            for classes in self.benchmark.original_classes_in_exp
+            if names:
+                return list(names)
+            largest_label = max(set().union(*self._classes_by_experience()), default=-1)
+            return [str(label) for label in range(largest_label + 1)]
+
+        mapping = self.benchmark.class_mapping
+        by_experience = [
+            {int(mapping[label]): names[label] if names else str(label) for label in original_labels}
+            for original_labels in self.benchmark.original_classes_in_exp
         ]
-        joined = {output: name for each in named for output, name in each.items()}
-        if len(joined) == sum(map(len, named)):
-            return [joined.get(output) for output in range(1 + max(joined))]
-        return [[each[output] for output in sorted(each)] for each in named]
+        merged = {output: name for each in by_experience for output, name in each.items()}
+        if len(merged) == sum(map(len, by_experience)):
+            return [merged.get(output) for output in range(max(merged) + 1)]
+        return [[each[output] for output in sorted(each)] for each in by_experience]
+
+    def _classes_by_experience(self) -> list[set[int]]:
+        return [set(getattr(experience, "classes_in_this_experience", ())) for experience in self.train]
 
 
 def streams_of(settings: Settings) -> Streams:
-    whole, short = build_streams(settings.benchmark, settings.validation), settings.shortened
-    if short is None:
-        return whole
-    if short.experiences and not short.experiences <= len(whole.train) == len(whole.test):
+    """Build the streams of a run, cut down as its ``shortened`` setting asks."""
+    full = build_streams(settings.benchmark, settings.validation)
+    shortened = settings.shortened
+    if shortened is None:
+        return full
+    count = shortened.experiences
+    if count and (count > len(full.train) or len(full.train) != len(full.test)):
         raise UsageError(
-            f"experiences={short.experiences} needs that many, each with its own test set. The benchmark has "
-            f"{len(whole.train)} to train on and {len(whole.test)} to test on."
+            f"experiences={count} needs that many, each with its own test set. "
+            f"The benchmark has {len(full.train)} to train on and {len(full.test)} to test on."
         )
-    train, validation, test = (stream[: short.experiences] for stream in whole.by_name().values())
-    for index, experience in enumerate(train if short.share < 1 else ()):
-        rows, _ = hold_out([int(label) for label in experience.dataset.targets], 1 - short.share)
-        train[index] = with_dataset(experience, experience.dataset.subset(rows.tolist()))
-    return Streams(train, validation, test, whole.benchmark)
+    train = full.train[:count]
+    if shortened.share < 1:
+        for index, experience in enumerate(train):
+            rows, _ = hold_out(_labels(experience), 1 - shortened.share)
+            train[index] = _subset(experience, rows)
+    return Streams(train, full.validation[:count], full.test[:count], full.benchmark)
 
 
 def build_streams(spec: Spec, validation: float) -> Streams:
-    """The same for every training seed: only the benchmark's own ``seed`` orders the classes."""
+    """Build a benchmark, and hold out the share ``validation`` of each class's training samples.
+
+    The result does not depend on the training seed. Only the benchmark's own ``seed`` orders the classes.
+    """
     with private_randomness(spec.get("seed") or 0):
         try:
             benchmark = build(spec, "benchmark")
@@ -100,25 +130,37 @@ def build_streams(spec: Spec, validation: float) -> Streams:
             if isinstance(error, RuntimeError) and "download" not in str(error).lower():
                 raise
             raise UsageError(_download_advice(spec, error)) from error
-        train, test = list(benchmark.train_stream), list(benchmark.test_stream)
+        train = list(benchmark.train_stream)
+        test = list(benchmark.test_stream)
     if not validation:
         return Streams(train, [], test, benchmark)
-    kept: list[Any] = []
-    held: list[Any] = []
-    for experience in train:
-        rows = hold_out([int(label) for label in experience.dataset.targets], validation)
-        if not len(rows[1]):
-            raise UsageError(f"validation: experience {len(kept)} has too few samples to hold any out")
-        kept.append(with_dataset(experience, experience.dataset.subset(rows[0].tolist())))
-        held.append(with_dataset(experience, experience.dataset.subset(rows[1].tolist())))
-    return Streams(kept, held, test, benchmark)
+
+    remaining = []
+    held_out = []
+    for index, experience in enumerate(train):
+        train_rows, validation_rows = hold_out(_labels(experience), validation)
+        if len(validation_rows) == 0:
+            raise UsageError(f"validation: experience {index} has too few samples to hold any out")
+        remaining.append(_subset(experience, train_rows))
+        held_out.append(_subset(experience, validation_rows))
+    return Streams(remaining, held_out, test, benchmark)
+
+
+def _labels(experience: Any) -> list[int]:
+    return [int(label) for label in experience.dataset.targets]
+
+
+def _subset(experience: Any, rows: Any) -> Any:
+    return with_dataset(experience, experience.dataset.subset(rows.tolist()))
 
 
 def _download_advice(spec: Spec, error: Exception) -> str:
     name = spec["type"]
-    folder, files, inside = next((v for key, v in _DOWNLOADS.items() if key in name), ("", "its files", ""))
-    root = spec.get("dataset_root") or default_dataset_location(folder)
+    matches = (download for key, download in _DOWNLOADS.items() if key in name)
+    download = next(matches, _ManualDownload("its files"))
+    root = spec.get("dataset_root") or default_dataset_location(download.folder)
     return (
         f"The data for {name} could not be downloaded ({str(error).splitlines()[0]}). "
-        f"Put {files} in {root}/{inside}, or set benchmark.dataset_root to where they are."
+        f"Put {download.files} in {root}/{download.subfolder}, "
+        "or set benchmark.dataset_root to where they are."
     )

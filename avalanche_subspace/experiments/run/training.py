@@ -1,4 +1,4 @@
-"""What the runner adds while a strategy trains: a divergence check, bfloat16 and a progress bar."""
+"""Trains one experience with the runner's temporary plugins: divergence check, progress bar and bfloat16."""
 
 import copy
 from contextlib import ExitStack
@@ -13,9 +13,9 @@ from tqdm import tqdm
 from avalanche_subspace.core.isolation import replaced
 from avalanche_subspace.core.parallel import ProcessGroup
 from avalanche_subspace.experiments.config.schema import Settings
+from avalanche_subspace.experiments.run.accumulation import GradientAccumulation
+from avalanche_subspace.experiments.run.early_stopping import EarlyStoppingMonitor
 from avalanche_subspace.experiments.run.streams import Streams
-from avalanche_subspace.experiments.run.updates import Updates
-from avalanche_subspace.experiments.run.watching import Watch
 from avalanche_subspace.hosts.avalanche.faults import (
     keep_heads_in_float32,
     release_training_data,
@@ -34,39 +34,50 @@ def train(
     display: str | SupervisedPlugin,
     process_group: ProcessGroup,
 ) -> bool:
-    """Returns whether that experience is finished. A strategy that can resume trains only one epoch.
+    """Train experience ``index``, and return whether it is finished.
 
-    ``display`` is the title of a progress bar, or a plugin that reports in its place.
+    A ``ResumableStrategy`` trains one epoch in each call. ``display`` is the title of a progress bar, or a
+    plugin that reports progress instead.
     """
-    joint = isinstance(strategy, JointTraining)
+    is_joint = isinstance(strategy, JointTraining)
     with ExitStack() as stack:
-        title = display if isinstance(display, str) else None
-        bar = stack.enter_context(tqdm(desc=title, unit="step", leave=False, disable=title is None))
-        autocast = stack.enter_context(ExitStack())
-        first: list[Any] = [_Supervision(bar, autocast), *([] if title else [display])]
-        if settings.accumulate > 1 or settings.clip_gradient_norm:
-            first.append(Updates(settings.accumulate, settings.clip_gradient_norm))
-        last = [_Autocast(autocast)] if settings.bfloat16 else []
-        # Attached for this call only, so that no checkpoint refers to them.
-        strategy.plugins[:] = [*first, *strategy.plugins, *last]
-        for plugin in (*first, *last):
-            stack.callback(strategy.plugins.remove, plugin)
-        for watch in (plugin for plugin in strategy.plugins if isinstance(plugin, Watch)):
-            watched = streams.validation if joint else streams.validation[index : index + 1]
-            stack.enter_context(replaced(watch, "validation", watched))
+        _attach_plugins(strategy, settings, display, stack)
+        validation = streams.validation if is_joint else streams.validation[index : index + 1]
+        for plugin in strategy.plugins:
+            if isinstance(plugin, EarlyStoppingMonitor):
+                stack.enter_context(replaced(plugin, "validation", validation))
         stack.enter_context(repairs_for(strategy))
         stack.enter_context(split(strategy, process_group))
         if isinstance(strategy, ResumableStrategy):
             return strategy.train_for(streams.train[index], 1, eval_streams=[streams.test])
-        # A copy, because BiC replaces its experience's data set.
-        strategy.train(
-            streams.train if joint else copy.copy(streams.train[index]), eval_streams=[streams.test]
-        )
+        # The experience is copied, because BiC replaces its data set.
+        experiences = streams.train if is_joint else copy.copy(streams.train[index])
+        strategy.train(experiences, eval_streams=[streams.test])
     release_training_data(strategy)
     return True
 
 
-class _Supervision(SupervisedPlugin):
+def _attach_plugins(
+    strategy: Any, settings: Settings, display: str | SupervisedPlugin, stack: ExitStack
+) -> None:
+    """Attach the runner's plugins until ``stack`` closes, so that no checkpoint refers to them."""
+    title = display if isinstance(display, str) else None
+    bar = stack.enter_context(tqdm(desc=title, unit="step", leave=False, disable=title is None))
+    autocast = stack.enter_context(ExitStack())
+    first: list[Any] = [_StepMonitor(bar, autocast)]
+    if title is None:
+        first.append(display)
+    if settings.accumulate > 1 or settings.clip_gradient_norm:
+        first.append(GradientAccumulation(settings.accumulate, settings.clip_gradient_norm))
+    last = [_Autocast(autocast)] if settings.bfloat16 else []
+    strategy.plugins[:] = [*first, *strategy.plugins, *last]
+    for plugin in (*first, *last):
+        stack.callback(strategy.plugins.remove, plugin)
+
+
+class _StepMonitor(SupervisedPlugin):
+    """Runs before all other plugins, to end autocast, advance the progress bar and detect divergence."""
+
     def __init__(self, bar: Any, autocast: ExitStack) -> None:
         super().__init__()
         self._bar = bar
@@ -81,34 +92,36 @@ class _Supervision(SupervisedPlugin):
     def after_forward(self, strategy: Any, **kwargs: Any) -> None:
         self._autocast.close()
         # Some losses raise on NaN, with a message that does not say so.
-        if isinstance(output := strategy.mb_output, Tensor) and output.is_cpu and output.isnan().any():
-            _diverged(strategy, "the model's output, and so the loss, is NaN")
+        output = strategy.mb_output
+        if isinstance(output, Tensor) and output.is_cpu and output.isnan().any():
+            _raise_diverged(strategy, "the model's output, and so the loss, is NaN")
 
     def after_backward(self, strategy: Any, **kwargs: Any) -> None:
         self._bar.update()
         if not strategy.loss.is_cpu:
-            # Reading it now would make the host wait for the device at every step.
+            # Reading the loss now would synchronise with the GPU at every step.
             self._all_finite = strategy.loss.isfinite().all() & self._all_finite
         elif not strategy.loss.isfinite().all():
-            _diverged(strategy, f"the loss is {'NaN' if strategy.loss.isnan().any() else 'infinite'}")
+            _raise_diverged(strategy, f"the loss is {'NaN' if strategy.loss.isnan().any() else 'infinite'}")
 
     def after_training_epoch(self, strategy: Any, **kwargs: Any) -> None:
         if not self._all_finite:
-            _diverged(strategy, "a loss was NaN or infinite in the epoch that ended")
+            _raise_diverged(strategy, "a loss was NaN or infinite in the epoch that ended")
 
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         if not all(parameter.isfinite().all() for parameter in strategy.model.parameters()):
-            _diverged(strategy, "the weights are NaN or infinite")
+            _raise_diverged(strategy, "the weights are NaN or infinite")
 
 
-def _diverged(strategy: Any, cause: str) -> None:
+def _raise_diverged(strategy: Any, cause: str) -> None:
     raise FloatingPointError(f"training diverged: {cause} {position(strategy)}. Try a lower learning rate.")
 
 
 class _Autocast(SupervisedPlugin):
-    """Starts after every other plugin's ``before_forward``, and ends before any ``after_forward``.
+    """Runs the model's forward pass in bfloat16.
 
-    So teachers, losses, curvature and evaluation all keep their precision.
+    This plugin comes last and enters autocast, and ``_StepMonitor`` comes first and leaves it. Teachers,
+    losses, curvature and evaluation therefore keep their precision.
     """
 
     def __init__(self, stack: ExitStack) -> None:
@@ -118,9 +131,9 @@ class _Autocast(SupervisedPlugin):
     def before_forward(self, strategy: Any, **kwargs: Any) -> None:
         for hook in keep_heads_in_float32(strategy.model):
             self._stack.callback(hook.remove)
-        self._stack.callback(strategy.model.register_forward_hook(_in_float32).remove)
+        self._stack.callback(strategy.model.register_forward_hook(_output_to_float32).remove)
         self._stack.enter_context(torch.autocast(strategy.device.type, torch.bfloat16))
 
 
-def _in_float32(model: Any, inputs: Any, output: Any) -> Any:
+def _output_to_float32(model: Any, inputs: Any, output: Any) -> Any:
     return output.float() if isinstance(output, torch.Tensor) else output
