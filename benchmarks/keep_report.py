@@ -1,4 +1,4 @@
-"""Keep what the manual needs of an output folder: its report, one config, and a row for each run.
+"""Copy what the manual needs from an output folder: its report, one config, and a row for each run.
 
 python -m benchmarks.keep_report OUTPUT reports/NAME [FIGURE.png...]
 """
@@ -16,22 +16,27 @@ from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.yaml_files import dump_yaml, read_yaml
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
 
-_OF_A_METHOD = ("model", "optimizer", "scheduler", "criterion", "training")
-_OF_A_STEP = ("clip_gradient_norm", "accumulate", "early_stopping")
+# The sections and the training-loop options in which methods may differ.
+_METHOD_SECTIONS = ("model", "optimizer", "scheduler", "criterion", "training")
+_LOOP_OPTIONS = ("clip_gradient_norm", "accumulate", "early_stopping")
 
 
 def joined_config(runs: list[RunFolder]) -> dict[str, Any]:
-    """One config with the settings that these runs recorded."""
+    """Merge the configs that these runs recorded into one that repeats them all."""
     methods: dict[str, Any] = {}
     results = [storage.read_json(run.result) for run in runs]
     for run, result in zip(runs, results, strict=True):
-        config, name = read_yaml(run.config), result["method"]
-        own = {key: config[key] for key in (*_OF_A_METHOD, *_OF_A_STEP) if config.get(key)}
+        config = read_yaml(run.config)
+        name = result["method"]
+        own = {key: config[key] for key in (*_METHOD_SECTIONS, *_LOOP_OPTIONS) if config.get(key)}
         method = methods.setdefault(name, config["methods"][name] | own)
-        if (point := {key: [value] for key, value in result["grid"].items()}) not in method.get("grid", [{}]):
+        # Each grid point becomes a grid of its own. A run without a grid has the empty point.
+        point = {key: [value] for key, value in result["grid"].items()}
+        if point not in method.get("grid", [{}]):
             method.setdefault("grid", []).append(point)
+    # These keys are left out, because a method without its own value would inherit the last run's.
     shared = {
-        key: value for key, value in config.items() if key not in ("scheduler", "training", *_OF_A_STEP)
+        key: value for key, value in config.items() if key not in ("scheduler", "training", *_LOOP_OPTIONS)
     }
     orders = sorted({result["order"] for result in results} - {None})
     return shared | {
@@ -42,6 +47,7 @@ def joined_config(runs: list[RunFolder]) -> dict[str, Any]:
 
 
 def row(run: RunFolder) -> dict[str, Any]:
+    """Flatten a run's result into a CSV row, with nested values as JSON."""
     result = storage.read_json(run.result)
     return {
         key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in result.items()
@@ -53,13 +59,12 @@ def keep(output: Path, target: Path, figures: list[str]) -> None:
     target.mkdir(parents=True, exist_ok=True)
     (target / "config.yaml").write_text(dump_yaml(joined_config(runs)))
     pd.DataFrame(map(row, runs)).to_csv(target / "runs.csv", index=False)
-    report = re.sub(
-        r"^## (Figures|Paths of).*?(?=^## )", "", (output / "report.md").read_text(), flags=re.M | re.S
-    )
+    report = (output / "report.md").read_text()
+    # Only the chosen figures are kept, so the sections that link all of them are removed.
+    report = re.sub(r"^## (Figures|Paths of).*?(?=^## )", "", report, flags=re.MULTILINE | re.DOTALL)
     report = report.replace("each run's `config.yaml`", "`config.yaml`. `runs.csv` has each run.")
-    (target / "report.md").write_text(
-        report + "".join(f"\n![{Path(name).stem}]({name})\n" for name in figures)
-    )
+    report += "".join(f"\n![{Path(name).stem}]({name})\n" for name in figures)
+    (target / "report.md").write_text(report)
     for name in figures:
         shutil.copy(output / "figures" / name, target)
 

@@ -1,4 +1,4 @@
-"""The runner's speed: whole-batch loading, parallel jobs, and a long stream. Run it on an idle machine.
+"""Time the runner's whole-batch loading, parallel jobs, and a long stream. Use an idle machine.
 
 python -m benchmarks.speed.runner [loading] [jobs] [long_stream] [--output DIR]
 """
@@ -25,35 +25,45 @@ from avalanche_subspace.hosts.avalanche.batches import whole_batch_loading
 from avalanche_subspace.models import CNN, MLP
 from benchmarks.common import run_studies, seconds
 
+# The median of this many timings is reported.
+_REPEATS = 3
+
 
 def loading() -> dict[str, Any]:
-    """Seconds for one epoch at batch 128, on the second experience: the median of three."""
-    permuted, cifar = PermutedMNIST(2, seed=0), SplitCIFAR10(5, seed=0)
+    """Time one epoch of the second experience, with Avalanche's loading and with whole batches."""
+    permuted = PermutedMNIST(2, seed=0)
+    cifar = SplitCIFAR10(5, seed=0)
     cases = {
         "permuted_mnist_naive": (permuted, MLP, Naive),
         "permuted_mnist_replay": (permuted, MLP, Replay),
         "split_cifar10_naive": (cifar, CNN, Naive),
     }
     results = {}
-    for name, (benchmark, network, kind) in cases.items():
-        times: dict[str, list[float]] = {"stock": [], "whole_batches": []}
-        for _ in range(3):
-            for path, context in zip(times, (nullcontext, whole_batch_loading), strict=True):
-                model = network()
-                optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-                criterion = torch.nn.CrossEntropyLoss()
-                strategy = kind(model=model, optimizer=optimizer, criterion=criterion, train_mb_size=128)
-                strategy.evaluator.loggers = []
-                with whole_batch_loading():
-                    strategy.train(benchmark.train_stream[0])
-                with context():
-                    times[path].append(seconds(partial(strategy.train, benchmark.train_stream[1])))
-        stock, ours = map(median, times.values())
-        results[name] = {"stock": stock, "whole_batches": ours, "ratio": stock / ours}
+    for name, case in cases.items():
+        stock_times = []
+        whole_batch_times = []
+        for _ in range(_REPEATS):
+            stock_times.append(_time_second_experience(*case, nullcontext))
+            whole_batch_times.append(_time_second_experience(*case, whole_batch_loading))
+        stock = median(stock_times)
+        whole_batches = median(whole_batch_times)
+        results[name] = {"stock": stock, "whole_batches": whole_batches, "ratio": stock / whole_batches}
     return results
 
 
-def _run(*arguments: str) -> float:
+def _time_second_experience(benchmark: Any, network: Any, strategy_class: Any, loading_context: Any) -> float:
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    criterion = torch.nn.CrossEntropyLoss()
+    strategy = strategy_class(model=model, optimizer=optimizer, criterion=criterion, train_mb_size=128)
+    strategy.evaluator.loggers = []
+    with whole_batch_loading():
+        strategy.train(benchmark.train_stream[0])
+    with loading_context():
+        return seconds(partial(strategy.train, benchmark.train_stream[1]))
+
+
+def _time_command(*arguments: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "avalanche_subspace", "run", *arguments, "--output", folder]
         return seconds(
@@ -62,15 +72,16 @@ def _run(*arguments: str) -> float:
 
 
 def jobs() -> dict[str, Any]:
-    """The whole command, start-up and report included."""
+    """Time the whole command with one job and with two, including start-up and the report."""
     arguments = ["split_mnist_eopc", "training.train_epochs=10", "--seeds", "0", "1", "2", "3"]
     arguments += ["--methods", "replay", "replay_eopc"]
-    one, two = (_run(*arguments, "--jobs", count) for count in "12")
+    one = _time_command(*arguments, "--jobs", "1")
+    two = _time_command(*arguments, "--jobs", "2")
     return {"arguments": " ".join(arguments), "one_job": one, "two_jobs": two, "ratio": one / two}
 
 
-class Gauge(SupervisedPlugin):
-    """Appends each experience's milliseconds a step, and the process's megabytes, to a file."""
+class UsageLogger(SupervisedPlugin):
+    """After each experience, appends the milliseconds per step and the resident megabytes to a file."""
 
     def __init__(self, file: Path) -> None:
         super().__init__()
@@ -87,14 +98,15 @@ class Gauge(SupervisedPlugin):
 
 
 def long_stream() -> dict[str, Any]:
-    """Fifty permuted tasks with Replay and all three plugins: medians over each ten experiences."""
+    """Measure step time and memory over 50 permuted tasks, as medians over blocks of ten experiences."""
     with tempfile.TemporaryDirectory() as folder:
-        gauge, path = Path(folder, "gauge"), Path(folder, "config.yaml")
+        usage = Path(folder, "usage")
+        path = Path(folder, "config.yaml")
         plugins = [
             {"type": "SubspaceProjectionPlugin", "subspace": "bulk", "k": 2},
             {"type": "HessianSpectrumPlugin", "k": 2, "every": 1000, "max_bases": 3},
             {"type": "EOPCPlugin"},
-            {"type": "benchmarks.speed.runner.Gauge", "file": str(gauge)},
+            {"type": "benchmarks.speed.runner.UsageLogger", "file": str(usage)},
         ]
         config = {
             "benchmark": {"type": "PermutedMNIST", "n_experiences": 50},
@@ -105,10 +117,10 @@ def long_stream() -> dict[str, Any]:
             "methods": {"all": {"strategy": {"type": "Replay", "mem_size": 500}, "plugins": plugins}},
         }
         path.write_text(dump_yaml(config))
-        _run(str(path))
-        rows = torch.tensor([[*map(float, line.split())] for line in gauge.read_text().splitlines()])
+        _time_command(str(path))
+        rows = torch.tensor([[*map(float, line.split())] for line in usage.read_text().splitlines()])
     step, memory = rows.view(5, 10, 2).median(dim=1).values.T.tolist()
-    plugins.pop()
+    plugins.pop()  # The recorded config leaves out the measuring plugin.
     return {"config": config, "milliseconds_a_step": step, "megabytes": memory}
 
 
