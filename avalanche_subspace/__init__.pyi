@@ -1,6 +1,6 @@
 from .analysis.attribution.explain import explain_forgetting as explain_forgetting
+from .analysis.spectrum import hessian_spectrum as hessian_spectrum
 from .curvature.curvature import Curvature as Curvature
-from .curvature.hessian.spectrum import hessian_spectrum as hessian_spectrum
 from .experiments.api import compare as compare
 from .experiments.api import load_model as load_model
 from .experiments.api import load_results as load_results
