@@ -1,1 +1,1 @@
-"""Classifiers that are made from statistics, in plain PyTorch."""
+"""Classifier heads that are computed from statistics of the features, in plain PyTorch."""

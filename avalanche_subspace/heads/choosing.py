@@ -1,4 +1,7 @@
-"""Choosing the shrinkage and the share of a class's own covariance, on samples that the statistics lack."""
+"""Choosing the Gaussian head's shrinkage and covariance share on validation samples.
+
+``Gaussians`` defines both hyperparameters.
+"""
 
 import copy
 
@@ -9,59 +12,85 @@ from torch import Tensor
 from avalanche_subspace.heads.gaussians import Gaussians
 from avalanche_subspace.heads.moments import Classes
 
-# The first of each serves until the data has shown better.
-SHRINKAGES, SHARES = (0.03, 0.001, 0.3, 0.8), (0.0, 0.1, 0.2, 0.4, 0.7)
-_EVERY, _HELD_OF_A_CLASS, _CLASSES = 5, 100, 50
+# The grid to search. The first value of each is used until the data has shown a better one.
+SHRINKAGES = (0.03, 0.001, 0.3, 0.8)
+SHARES = (0.0, 0.1, 0.2, 0.4, 0.7)
+# One sample in this many of a class is held out, which leaves most of them for the statistics.
+_VALIDATION_PERIOD = 5
+# The first to be held out is the third, so that the class already has a covariance.
+_FIRST_VALIDATION_SAMPLE = 3
+# These two bound the memory and the time of the search.
+_MAX_VALIDATION_SAMPLES_PER_CLASS = 100
+_MAX_VALIDATION_CLASSES = 50
+# This bounds the samples × classes × rank tensor that scoring builds.
+_SCORING_BATCH_SIZE = 500
+# Likelihoods are overconfident, so each setting is judged at the best of these temperatures, from 1 to 256.
+_TEMPERATURES = tuple(2 ** (k / 2) for k in range(17))
+
+
+def is_validation_sample(count: int) -> bool:
+    """Whether the ``count``-th sample of a class, counted from 1, is held out."""
+    earlier_periods, place_in_period = divmod(count, _VALIDATION_PERIOD)
+    return place_in_period == _FIRST_VALIDATION_SAMPLE and earlier_periods < _MAX_VALIDATION_SAMPLES_PER_CLASS
 
 
 class Chooser:
-    """It gathers one task. ``scores`` has each setting's held-out log loss, summed over the tasks so far."""
+    """Collects one task's class statistics, and chooses the hyperparameters on samples that it holds out.
+
+    Attributes:
+        scores: the validation log loss of each shrinkage and share, summed over the tasks so far.
+        new: the statistics of this task. They lack the validation samples until ``finish``.
+    """
 
     def __init__(self, scores: Tensor | None = None) -> None:
         self.scores = torch.zeros(len(SHRINKAGES), len(SHARES)) if scores is None else scores.cpu()
-        self.new, self._seen = Classes(), dict[int, int]()
-        self._held: list[tuple[Tensor, Tensor]] = []
-        self._tried: set[int] = set()
+        self.new = Classes()
+        self._seen: dict[int, int] = {}  # The number of samples of each class so far.
+        self._held: list[tuple[Tensor, Tensor]] = []  # The held-out features and labels of each batch.
+        self._tried: set[int] = set()  # The classes that take part in the validation.
 
     def add(self, features: Tensor, labels: Tensor) -> None:
-        is_held = torch.zeros(len(labels), dtype=torch.bool)
+        """Divide one batch between the statistics and the validation samples."""
+        is_held_out = torch.zeros(len(labels), dtype=torch.bool)
         for row, label in enumerate(labels.tolist()):
-            self._seen[label] = count = self._seen.get(label, 0) + 1
-            self._tried |= {label} if len(self._tried) < _CLASSES else set()
-            is_held[row] = label in self._tried and count % _EVERY == 3 and count < _EVERY * _HELD_OF_A_CLASS
-        self._held.append((features[is_held], labels[is_held]))
-        self.new.add(features[~is_held], labels[~is_held])
+            count = self._seen.get(label, 0) + 1
+            self._seen[label] = count
+            if len(self._tried) < _MAX_VALIDATION_CLASSES:
+                self._tried.add(label)
+            is_held_out[row] = label in self._tried and is_validation_sample(count)
+        self._held.append((features[is_held_out], labels[is_held_out]))
+        self.new.add(features[~is_held_out], labels[~is_held_out])
 
     def finish(self, classes: Classes) -> tuple[float, float]:
-        """Add the task to the earlier ``classes``, and give the best setting."""
+        """Add all the task's samples to the earlier ``classes``, and return the best shrinkage and share."""
         features, labels = map(torch.cat, zip(*self._held, strict=True))
         if len(labels) and len(self._tried) > 1:
-            self.scores = self.scores + self._losses(classes, features, labels)
+            self.scores = self.scores + self._validation_losses(classes, features, labels)
         self.new.add(features, labels)
-        classes.scatter = classes.scatter + self.new.scatter
-        for label, own in self.new.each.items():
-            if label in classes.each:
-                between = classes.each[label].join(own).double()
-                classes.scatter += between.T @ between
-            else:
-                classes.each[label] = own
+        classes.merge(self.new)
         row, column = divmod(int(self.scores.argmin()), len(SHARES))
         return SHRINKAGES[row], SHARES[column]
 
-    def _losses(self, old: Classes, features: Tensor, labels: Tensor) -> Tensor:
-        """Among the new classes. Against old ones, a setting would gain by favouring the new."""
-        tried = {label: copy.copy(self.new.each[label]) for label in self._tried}
-        counts = [sum(own.count for own in each.values()) for each in (tried, old.each, self.new.each)]
-        classes = Classes(tried, (old.scatter + self.new.scatter) * counts[0] / sum(counts[1:]))
-        trial, losses = Gaussians(), torch.zeros_like(self.scores)
+    def _validation_losses(self, old: Classes, features: Tensor, labels: Tensor) -> Tensor:
+        """The log loss of each setting, among the new classes only.
+
+        The old classes have no validation samples, so a setting would gain just by favouring the new ones.
+        """
+        classes = Classes({label: copy.copy(self.new.each[label]) for label in self._tried})
+        # The scatter is rescaled so that the shared covariance is that of all classes, old and new.
+        all_samples = old.total_count() + self.new.total_count()
+        classes.scatter = (old.scatter + self.new.scatter) * classes.total_count() / all_samples
+
+        gaussians = Gaussians()
+        losses = torch.zeros_like(self.scores)
         for row, shrinkage in enumerate(SHRINKAGES):
-            trial.set(classes, shrinkage, 0.0, features.device)
-            columns = torch.searchsorted(trial.class_ids, labels)
+            gaussians.fit(classes, shrinkage, 0.0, features.device)
+            targets = torch.searchsorted(gaussians.class_ids, labels)
             for column, share in enumerate(SHARES):
-                trial.settings[1] = share
-                scores = torch.cat([trial(some) for some in features.split(500)])
-                # Likelihoods are overconfident, so each setting gets its best temperature.
+                gaussians.settings[1] = share  # No other buffer depends on the share.
+                logits = torch.cat([gaussians(batch) for batch in features.split(_SCORING_BATCH_SIZE)])
                 losses[row, column] = min(
-                    F.cross_entropy(scores / 2 ** (k / 2), columns, reduction="sum") for k in range(17)
+                    F.cross_entropy(logits / temperature, targets, reduction="sum")
+                    for temperature in _TEMPERATURES
                 )
         return losses

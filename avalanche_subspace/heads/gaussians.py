@@ -10,15 +10,38 @@ from avalanche_subspace.heads.moments import Classes, OfClass
 from avalanche_subspace.heads.scoring import StatisticsHead, by_class_id
 
 _BUFFERS = ("class_ids", "counts", "means", "rows", "rests", "lengths", "covariance", "whitening", "settings")
-# Hooks are numbered anew in each process, so a stored one must not have such a number.
+# torch numbers hooks from 0 in each process, so a hook that is stored with the model needs a negative key.
 _HOOK_KEY = -2
+# These two keep the covariances invertible: a class's isotropic part after whitening, and the shared
+# covariance relative to the variance of the class means.
+_MIN_ISOTROPIC_VARIANCE = 1e-6
+_RELATIVE_JITTER = 1e-6
 
 
 class Gaussians(StatisticsHead):
-    """A class's covariance is (1 − share)·S + share·(rowsᵀ·rows + rest·S), where S is the shrunk shared one.
+    """A classifier that scores features by their log-likelihood under a Gaussian for each class.
 
-    ``rows`` are orthogonal once they are whitened, and then have the squared ``lengths``. So the Woodbury
-    identity gives the likelihoods. ``settings`` has the shrinkage and the share.
+    With Σ the within-class covariance and σ² its mean eigenvalue, the covariances are
+
+        shared:      S = (1 − shrinkage)·Σ + shrinkage·σ²·I
+        of a class:  (1 − share)·S + share·(rowsᵀ·rows + rest·S)
+
+    After whitening by S, a class's covariance is low-rank plus isotropic, so the Woodbury identity gives its
+    inverse. Stored models depend on the names of all the attributes.
+
+    Attributes:
+        class_ids: the labels of the C classes, in ascending order.
+        counts: the number of samples of each class.
+        means: the class means, C × D.
+        rows: the low-rank factor of each class's covariance, C × rank × D. Whitened, they are orthogonal.
+        rests: the variance that each factor leaves out, relative to the trace of Σ.
+        lengths: the squared norms of the whitened rows, C × rank.
+        covariance: Σ.
+        whitening: a matrix W with W·Wᵀ = S⁻¹.
+        settings: the shrinkage and the share.
+        width: the largest class id plus 1, or 0 before the first fit.
+        is_live: whether the model predicts with these Gaussians in evaluation mode.
+        is_trained_for: whether training has used the Gaussian head's loss.
     """
 
     class_ids: Tensor
@@ -30,14 +53,15 @@ class Gaussians(StatisticsHead):
     covariance: Tensor
     whitening: Tensor
     settings: Tensor
-    # Set once training has used the head's loss. A stored model may lack it.
+    # This default is on the class, because a stored model may lack the attribute.
     is_trained_for = False
 
     def __init__(self) -> None:
         super().__init__()
         for name in _BUFFERS:
             self.register_buffer(name, torch.zeros(0))
-        self.width, self.is_live = 0, True
+        self.width = 0
+        self.is_live = True
 
     @property
     def is_in_use(self) -> bool:
@@ -45,112 +69,135 @@ class Gaussians(StatisticsHead):
         return self.is_trained_for or self.width > 0
 
     def forward(self, features: Tensor) -> Tensor:
-        """For each class that it has, the log-likelihood but for a term that is the same for all."""
-        with torch.autocast(features.device.type, enabled=False):
-            share, centre, whitening = (
-                at_least_float32(self.settings[1]),
-                at_least_float32(self.means).mean(dim=0),
-                at_least_float32(self.whitening),
-            )
-            x, means = (
-                (at_least_float32(each).to(centre) - centre) @ whitening for each in (features, self.means)
-            )
-            flat = (1 - share + share * self.rests).clamp(min=1e-6)
-            squares = x.square().sum(dim=1, keepdim=True)
-            distances = squares - 2 * x @ means.T + means.square().sum(dim=1)
-            rows = at_least_float32(self.rows)
-            along = (
-                torch.einsum("nd,crd->ncr", x @ whitening.T, rows)
-                - (rows @ (means @ whitening.T)[:, :, None])[:, :, 0]
-            )
-            variances = flat[:, None] + share * self.lengths
-            distances = (distances - share * (along.square() / variances).sum(dim=2)) / flat
-            volumes = len(whitening) * flat.log() + (variances / flat[:, None]).log().sum(dim=1)
-            return (squares - distances - volumes) / 2
+        """The log-likelihood of each class in ``class_ids``, up to a term that is the same for all classes.
 
-    def classes(self) -> Classes:
-        """What ``set`` was given."""
+        Let z be the whitened offset from a class's mean, uᵣ the whitened rows, and a = 1 − share + share·rest
+        the isotropic variance. With vᵣ = a + share·‖uᵣ‖², the squared Mahalanobis distance is
+        (‖z‖² − share·Σᵣ ⟨z, uᵣ⟩² / vᵣ) / a, and the log-determinant is D·log a + Σᵣ log(vᵣ / a).
+        """
+        with torch.autocast(features.device.type, enabled=False):
+            share = at_least_float32(self.settings[1])
+            means = at_least_float32(self.means)
+            whitening = at_least_float32(self.whitening)
+            rows = at_least_float32(self.rows)
+
+            # Centring limits the cancellation in the expanded squares below.
+            centre = means.mean(dim=0)
+            x = (at_least_float32(features).to(centre) - centre) @ whitening
+            means = (means - centre) @ whitening
+            squared_norms = x.square().sum(dim=1, keepdim=True)
+            euclidean = squared_norms - 2 * x @ means.T + means.square().sum(dim=1)
+
+            feature_projections = torch.einsum("nd,crd->ncr", x @ whitening.T, rows)
+            mean_projections = (rows @ (means @ whitening.T)[:, :, None])[:, :, 0]
+            projections = feature_projections - mean_projections
+
+            isotropic = (1 - share + share * self.rests).clamp(min=_MIN_ISOTROPIC_VARIANCE)
+            variances = isotropic[:, None] + share * self.lengths
+            mahalanobis = (euclidean - share * (projections.square() / variances).sum(dim=2)) / isotropic
+            log_ratios = (variances / isotropic[:, None]).log().sum(dim=1)
+            log_determinants = len(whitening) * isotropic.log() + log_ratios
+            return (squared_norms - mahalanobis - log_determinants) / 2
+
+    def statistics(self) -> Classes:
+        """Recover from the buffers the class statistics that ``fit`` was given."""
         if not len(self.class_ids):
             return Classes()
-        covariance, counts = self.covariance.cpu().double(), self.counts.tolist()
-        parts = zip(
+        covariance = self.covariance.cpu().double()
+        total_variance = covariance.trace().item()
+        counts = self.counts.tolist()
+        each = {}
+        for label, count, mean, rows, rest in zip(
             self.class_ids.tolist(),
             counts,
             self.means.cpu(),
             self.rows.cpu(),
             self.rests.tolist(),
             strict=True,
-        )
-        return Classes(
-            {
-                label: OfClass(
-                    count,
-                    mean.float(),
-                    rows.float() * count**0.5,
-                    rest * count * covariance.trace().item() * (count > 1),
-                )
-                for label, count, mean, rows, rest in parts
-            },
-            covariance * sum(counts),
-        )
+        ):
+            truncated_scatter = rest * count * total_variance if count > 1 else 0.0
+            each[label] = OfClass(count, mean.float(), rows.float() * count**0.5, truncated_scatter)
+        return Classes(each, covariance * sum(counts))
 
-    def set(self, classes: Classes, shrinkage: float, share: float, device: torch.device) -> None:
-        """A class of one sample has the shared covariance."""
-        labels, every = zip(*sorted(classes.each.items()), strict=True)
-        counts, means = torch.tensor([own.count for own in every]), torch.stack([own.mean for own in every])
+    def fit(self, classes: Classes, shrinkage: float, share: float, device: torch.device) -> None:
+        """Compute the buffers from the statistics. A class with one sample gets the shared covariance."""
+        labels = sorted(classes.each)
+        per_class = [classes.each[label] for label in labels]
+        counts = torch.tensor([statistics.count for statistics in per_class])
+        means = torch.stack([statistics.mean for statistics in per_class])
         covariance = classes.scatter / counts.sum()
-        # Without any spread inside the classes, only the nearest mean can be told.
-        spread = covariance.diagonal().mean().item()
-        least = 1e-6 * means.var(dim=0, correction=0).mean().item() or 1.0
-        values, vectors = torch.linalg.eigh(covariance)
-        shrunk = (1 - shrinkage) * values.clamp(min=0) + shrinkage * spread + least
-        whitening = (vectors * shrunk.rsqrt()).float()
-        for own in every:
-            own.truncate()
-        rows = torch.zeros(len(every), max(len(own.rows) for own in every), len(whitening))
-        lengths = torch.zeros(rows.shape[:2])
-        for index, own in enumerate(every):
-            white = (own.rows @ whitening).double()
-            squares, turns = torch.linalg.eigh(white @ white.T / own.count)
-            lengths[index, : len(turns)] = squares.clamp(min=0)
-            rows[index, : len(turns)] = turns.T.float() @ own.rows / own.count**0.5
+        mean_variance = covariance.diagonal().mean().item()
+
+        # Without any variance inside the classes, the jitter leaves a nearest-mean classifier.
+        jitter = _RELATIVE_JITTER * means.var(dim=0, correction=0).mean().item()
+        if jitter == 0:
+            jitter = 1.0
+        eigenvalues, eigenvectors = torch.linalg.eigh(covariance)
+        shrunk = (1 - shrinkage) * eigenvalues.clamp(min=0) + shrinkage * mean_variance + jitter
+        whitening = (eigenvectors * shrunk.rsqrt()).float()
+
+        for statistics in per_class:
+            statistics.truncate()
+        rows, lengths = _orthogonal_factors(per_class, whitening)
+        total_variance = len(whitening) * mean_variance if mean_variance else 1
         rests = [
-            own.rest / own.count / (len(whitening) * spread or 1) if own.count > 1 else 1.0 for own in every
+            statistics.rest / statistics.count / total_variance if statistics.count > 1 else 1.0
+            for statistics in per_class
         ]
-        values = (
-            torch.tensor(labels),
-            counts,
-            means,
-            rows,
-            torch.tensor(rests),
-            lengths,
-            covariance.float(),
-            whitening,
-        )
-        for name, value in zip(_BUFFERS, (*values, torch.tensor([shrinkage, share])), strict=True):
-            setattr(self, name, value.to(device))
+
+        self.class_ids = torch.tensor(labels).to(device)
+        self.counts = counts.to(device)
+        self.means = means.to(device)
+        self.rows = rows.to(device)
+        self.rests = torch.tensor(rests).to(device)
+        self.lengths = lengths.to(device)
+        self.covariance = covariance.float().to(device)
+        self.whitening = whitening.to(device)
+        self.settings = torch.tensor([shrinkage, share]).to(device)
         self.width = labels[-1] + 1
 
     def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
-        for name in (name for name in _BUFFERS if prefix + name in state):
-            setattr(self, name, torch.empty_like(state[prefix + name], device=self.means.device))
+        # The buffers grow with the classes, so they take their shapes from the state.
+        for name in _BUFFERS:
+            if prefix + name in state:
+                setattr(self, name, torch.empty_like(state[prefix + name], device=self.means.device))
         super()._load_from_state_dict(state, prefix, *arguments)
         self.width = 1 + max(self.class_ids.tolist(), default=-1)
 
 
+def _orthogonal_factors(per_class: list[OfClass], whitening: Tensor) -> tuple[Tensor, Tensor]:
+    """Factor each class's covariance into rows that are orthogonal once whitened.
+
+    Return the rows, padded with zeros to one rank, and their squared norms after whitening.
+    """
+    rank = max(len(statistics.rows) for statistics in per_class)
+    rows = torch.zeros(len(per_class), rank, len(whitening))
+    squared_norms = torch.zeros(len(per_class), rank)
+    for index, statistics in enumerate(per_class):
+        whitened = (statistics.rows @ whitening).double()
+        eigenvalues, eigenvectors = torch.linalg.eigh(whitened @ whitened.T / statistics.count)
+        squared_norms[index, : len(eigenvalues)] = eigenvalues.clamp(min=0)
+        rows[index, : len(eigenvalues)] = eigenvectors.T.float() @ statistics.rows / statistics.count**0.5
+    return rows, squared_norms
+
+
 def install(layer: nn.Module) -> Gaussians:
+    """Return the last layer's ``gaussians`` submodule, after adding it and its hook if it is missing."""
     if not isinstance(getattr(layer, "gaussians", None), Gaussians):
-        layer.gaussians = Gaussians().to(next((p.device for p in layer.parameters()), None))
+        device = next((parameter.device for parameter in layer.parameters()), None)
+        layer.gaussians = Gaussians().to(device)
         layer._forward_hooks[_HOOK_KEY] = predict
     assert isinstance(layer.gaussians, Gaussians)
     return layer.gaussians
 
 
 def predict(layer: Any, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor | None:
-    """The last layer's forward hook. Stored models name it."""
+    """The forward hook that replaces the last layer's logits with log-likelihoods in evaluation mode.
+
+    Stored models refer to this function by its name.
+    """
     gaussians = layer.gaussians
-    if layer.training or not (gaussians.is_live and gaussians.width):
+    if layer.training or not gaussians.is_live or not gaussians.width:
         return None
-    return by_class_id(
-        gaussians(inputs[0].flatten(1)), gaussians.class_ids, max(gaussians.width, logits.shape[1])
-    )
+    log_likelihoods = gaussians(inputs[0].flatten(1))
+    return by_class_id(log_likelihoods, gaussians.class_ids, max(gaussians.width, logits.shape[1]))

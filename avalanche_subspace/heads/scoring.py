@@ -1,4 +1,4 @@
-"""Heads that a strategy predicts with, as modules. Stored models name these classes."""
+"""Modules for the heads that strategies predict with. Stored models refer to these classes by name."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from avalanche_subspace.core.data.outputs import MASKED_LOGIT
 
 
 class StatisticsHead(nn.Module):
-    """Its buffers count among the bytes that a method stores."""
+    """The base of heads that are computed from statistics. Their buffers count as a method's storage."""
 
 
 class Prototypes(StatisticsHead):
-    """A class's score is the cosine of the features with its prototype, which has length 1."""
+    """A head that scores each class by the cosine between the features and its unit-length prototype."""
 
     vectors: Tensor
     class_ids: Tensor
@@ -24,25 +24,33 @@ class Prototypes(StatisticsHead):
         self.register_buffer("class_ids", class_ids)
 
     def forward(self, features: Tensor) -> Tensor:
-        return by_class_id(
-            F.normalize(features[:, : self.vectors.shape[1]], dim=1) @ self.vectors.T, self.class_ids
-        )
+        directions = F.normalize(features[:, : self.vectors.shape[1]], dim=1)
+        return by_class_id(directions @ self.vectors.T, self.class_ids)
 
 
 class Rescored(nn.Module):
-    """``head`` acts on the model's outputs, or ``on_features`` of one of our incremental networks."""
+    """A model followed by another head.
+
+    The head receives the model's outputs or, with ``on_features``, the features of an ``IncrementalNetwork``.
+    """
 
     def __init__(self, model: nn.Module, head: nn.Module, on_features: bool = False) -> None:
         super().__init__()
-        self.model, self.head, self.on_features = model, head, on_features
+        self.model = model
+        self.head = head
+        self.on_features = on_features
 
     def forward(self, *inputs: Any) -> Tensor:
-        return self.head(
-            self.model(*inputs, details=True).features if self.on_features else self.model(*inputs)
-        )
+        if self.on_features:
+            return self.head(self.model(*inputs, details=True).features)
+        return self.head(self.model(*inputs))
 
 
 def by_class_id(scores: Tensor, class_ids: Tensor, width: int | None = None) -> Tensor:
-    """Every other class scores below all of these, however low they are."""
+    """Scatter the columns of ``scores`` to the columns ``class_ids`` of a matrix of this ``width``.
+
+    The other columns are filled with a value below all the scores, however low those are.
+    """
     lowest = (2 * scores.detach().amin(dim=1, keepdim=True)).clamp(max=MASKED_LOGIT)
-    return lowest.expand(-1, width or int(class_ids.max()) + 1).index_copy(1, class_ids, scores)
+    columns = width or int(class_ids.max()) + 1
+    return lowest.expand(-1, columns).index_copy(1, class_ids, scores)

@@ -1,8 +1,7 @@
-"""New classes on one head, with no stored sample: a Gaussian for each class, carried along as the features
-move.
-"""
+"""Exemplar-free class-incremental learning with a Gaussian for each class and drift compensation."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,36 +15,40 @@ from avalanche_subspace.core.data.outputs import MASKED_LOGIT, logits_of
 from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import evaluation_mode, private_randomness, replaced
 from avalanche_subspace.core.progress import with_progress
-from avalanche_subspace.core.state import STATE_VERSION, StateDict, check_version
+from avalanche_subspace.core.state import StateDict, check_header, with_header
 from avalanche_subspace.core.weights import Weights, matches
 from avalanche_subspace.heads.choosing import Chooser
 from avalanche_subspace.heads.gaussians import Gaussians, install
 from avalanche_subspace.heads.moments import Drift
 
 # A function that runs the model on a batch, and that batch's labels.
-Labelled = tuple[Callable[[], Any], Tensor]
+LabelledPass = tuple[Callable[[], Any], Tensor]
 
 
 class GaussianHead:
-    """Tell new classes from old ones on one head, with no stored sample.
+    """A Gaussian classifier for class-incremental learning that stores no samples.
 
     The *features* are the input of the last layer. After each task, the head keeps a Gaussian of each class's
     features. In evaluation mode the model then predicts the likeliest of the classes that it has seen, also
-    when it is copied, saved or exported. ``Consolidation`` and ``Protection`` hold the features of such a
-    model.
+    when it is copied, saved or exported. On such a model, ``Consolidation`` and ``Protection`` regularise the
+    features.
 
-    The drift that remains is fitted on the new task, by ridge regression from the features before its
-    training to those after it, and the old Gaussians are carried through that map. Each class mixes its own
-    covariance, of which the top 48 directions are kept, with the shared one. That share and the shrinkage are
-    chosen on training samples that are held out of the statistics meanwhile. For C classes and D features it
-    stores about 4 · D · (49 C + 2 D) bytes, in the model's own buffers. Kin are streaming LDA (Hayes and
-    Kanan, 2020), FeCAM (Goswami et al., 2023), learnable drift compensation (Gomez-Villa et al., 2024),
-    AdaGauss (Rypeść et al., 2024) and elastic feature consolidation (Magistri et al., 2024).
+    The features still drift. The head fits that drift on the new task, by ridge regression from the features
+    before its training to those after it, and transforms the old Gaussians by the fitted map.
+
+    Each class's covariance is a mixture of its own, of which the top 48 directions are kept, and the shared
+    one. The share of its own covariance and the shrinkage of the shared one are chosen on training samples,
+    which are held out of the statistics during that choice. For C classes and D features the head stores
+    about 4 · D · (49 C + 2 D) bytes, in the model's own buffers.
+
+    Related work: streaming LDA (Hayes and Kanan, 2020), FeCAM (Goswami et al., 2023), learnable drift
+    compensation (Gomez-Villa et al., 2024), AdaGauss (Rypeść et al., 2024) and elastic feature consolidation
+    (Magistri et al., 2024).
 
     Args:
         model: a classifier with one head, which may grow.
         layer: the name of its last layer, if that is not its last ``nn.Linear``.
-        carry: whether the Gaussians follow the drift.
+        carry: whether to use drift compensation, which moves the old Gaussians along with the features.
         forward: as for ``Curvature``.
 
     Examples:
@@ -67,25 +70,32 @@ class GaussianHead:
         carry: bool = True,
         forward: Forward | None = None,
     ) -> None:
-        self.weights, self.carry, self._forward = Weights.of(model), carry, forward
+        self.weights = Weights.of(model)
+        self.carry = carry
+        self._forward = forward
         self.layer = last_layer_name(self.weights) if layer is None else layer
-        if isinstance(module := self.weights.modules().get(self.layer), nn.Sequential | None):
+        module = self.weights.modules().get(self.layer)
+        if module is None or isinstance(module, nn.Sequential):
             raise ValueError(
                 f"layer={self.layer!r} must name the model's last layer, and no container of layers"
             )
         self.gaussians: Gaussians = install(module)
         self.chooser = Chooser()
+        # The backbone's weights when the Gaussians were last fitted.
         self.earlier = self.backbone() if self.gaussians.width else None
+        # The classes that ``loss`` has been given since the last update.
         self._training: set[int] = set()
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """The cross-entropy among the classes that it has been given since the last ``update``."""
+        """The cross-entropy over only the classes that this method has seen since the last ``update``."""
         self.gaussians.is_trained_for = True
         self._training.update(labels.unique().tolist())
-        return F.cross_entropy(among(logits_of(logits), self._training), labels)
+        return F.cross_entropy(mask_other_classes(logits_of(logits), self._training), labels)
 
     def update(self, batches: Iterable[Any], exemplars: Iterable[Any] = ()) -> None:
-        """End a task. Call it after anything that moves the weights, such as ``consolidate``.
+        """Fit the Gaussians at the end of a task.
+
+        Call it after anything that moves the weights, such as ``consolidate``.
 
         Args:
             batches: all of the task's batches, with their labels, and best without augmentation.
@@ -95,32 +105,29 @@ class GaussianHead:
             raise ValueError(
                 "GaussianHead.update needs all of a task's data, so it works in one process only"
             )
+        self.learn(self._labelled(batches), self._labelled(exemplars))
+        self.earlier = self.backbone()
+        self._training = set()
 
-        def labelled(data: Iterable[Any]) -> Iterator[Labelled]:
-            for batch in data:
-                objective = LoaderObjective(self.weights, [batch], self._forward)
-                yield lambda objective=objective, batch=batch: objective.run(batch), targets_of(batch)  # type: ignore[misc]
-
-        self.learn(labelled(batches), labelled(exemplars))
-        self.earlier, self._training = self.backbone(), set()
+    def _labelled(self, batches: Iterable[Any]) -> Iterator[LabelledPass]:
+        for batch in batches:
+            objective = LoaderObjective(self.weights, [batch], self._forward)
+            yield partial(objective.run, batch), targets_of(batch)
 
     def state_dict(self) -> StateDict:
-        """What the model's own state dict lacks. ``torch.load(weights_only=True)`` opens it."""
+        """The state that the model's own state dict lacks. ``torch.load(weights_only=True)`` opens it."""
         data = {"earlier": self.earlier, "scores": self.chooser.scores, "training": sorted(self._training)}
-        return {"version": STATE_VERSION, "method": "GaussianHead", **data}
+        return with_header("GaussianHead", data)
 
     def load_state_dict(self, state: StateDict) -> None:
-        if state.get("method") != "GaussianHead":
-            raise ValueError("This is not the state_dict() of a GaussianHead")
-        check_version(self, state["version"])
-        self.earlier, self.chooser.scores, self._training = (
-            state["earlier"],
-            state["scores"],
-            set(state["training"]),
-        )
+        """Restore what ``state_dict`` returned."""
+        check_header("GaussianHead", self, state)
+        self.earlier = state["earlier"]
+        self.chooser.scores = state["scores"]
+        self._training = set(state["training"])
 
     def backbone(self) -> dict[str, Tensor]:
-        """A copy of what the features depend on, without frozen weights."""
+        """A copy of the trainable parameters and the buffers outside the last layer."""
         live = self.weights.trainable() | self.weights.buffers()
         return {
             name: tensor.detach().clone()
@@ -129,54 +136,56 @@ class GaussianHead:
         }
 
     @torch.no_grad()
-    def learn(self, batches: Iterable[Labelled], exemplars: Iterable[Labelled]) -> None:
-        classes, drift, chooser = self.gaussians.classes(), Drift(), Chooser(self.chooser.scores)
-        moved = self._drift_endpoints() if classes.each else None
+    def learn(self, batches: Iterable[LabelledPass], exemplars: Iterable[LabelledPass]) -> None:
+        """Compensate the old classes for the drift, add the task's classes, and refit the Gaussians."""
+        classes = self.gaussians.statistics()
+        chooser = Chooser(self.chooser.scores)
+        drift = Drift()
+        endpoints = self._drift_endpoints() if classes.each else None
         with private_randomness(0):
             for run, labels in with_progress(batches, "Class statistics"):
-                chooser.add(after := self.features(run), _as_classes(labels, len(after)))
-                if moved:
-                    drift.add(self._earlier_features(moved, run), after)
+                features = self.features(run)
+                chooser.add(features, _checked_class_ids(labels, len(features)))
+                if endpoints is not None:
+                    drift.add(self._earlier_features(endpoints, run), features)
             if not chooser.new.each:
                 raise ValueError("The data has no batches. A generator that training has used up is empty.")
-            if moved:
+            if endpoints is not None:
                 for run, _ in exemplars:
-                    drift.add(self._earlier_features(moved, run), self.features(run))
-        if moved:
-            classes.carry(*drift.solved())
+                    drift.add(self._earlier_features(endpoints, run), self.features(run))
+        if endpoints is not None:
+            matrix, shift = drift.solve()
+            classes.transform(matrix, shift)
         shrinkage, share = chooser.finish(classes)
-        self.gaussians.set(classes, shrinkage, share, self.weights.device)
+        self.gaussians.fit(classes, shrinkage, share, self.weights.device)
         self.chooser = Chooser(chooser.scores)
 
     def features(self, run: Callable[[], Any]) -> Tensor:
-        """They are on the CPU. It also checks that the layer is the last."""
-        outputs: list[Tensor] = []
+        """Run the model in evaluation mode, and return the last layer's input on the CPU.
+
+        This also checks that the layer is the model's last, by comparing their predictions.
+        """
         layer = self.weights.modules()[self.layer]
+        layer_outputs: list[Tensor] = []
         with (
-            layer.register_forward_hook(lambda *call: outputs.append(call[2])),
+            layer.register_forward_hook(lambda _module, _inputs, output: layer_outputs.append(output)),
             evaluation_mode(self.weights.model),
             replaced(self.gaussians, "is_live", False),
-            captured_features(layer) as found,
+            captured_features(layer) as layer_inputs,
         ):
             logits = logits_of(run())
-        if (
-            len(found) != 1
-            or not isinstance(logits, Tensor)
-            or logits.ndim != 2
-            or logits.shape != outputs[0].shape
-            or not torch.equal(logits.argmax(dim=1), outputs[0].argmax(dim=1))
-        ):
+        if len(layer_inputs) != 1 or not _have_same_predictions(logits, layer_outputs[0]):
             raise ValueError(
-                f"{self.layer or 'The model'} does not give one row of class scores for each sample, as "
-                f"the model's last "
-                "step. Name the last layer with layer=."
+                f"{self.layer or 'The model'} does not give one row of class scores for each sample, "
+                "as the model's last step. Name the last layer with layer=."
             )
-        if not found[0].isfinite().all():
+        [features] = layer_inputs
+        if not features.isfinite().all():
             raise FloatingPointError("The features are not finite")
-        return found[0].float().cpu()
+        return features.float().cpu()
 
     def _drift_endpoints(self) -> Endpoints | None:
-        """The weights that the Gaussians were fitted at and the present ones, if there is drift to follow."""
+        """The backbone at the last fit and now, or None if there is no drift to compensate."""
         if not self.carry:
             return None
         if self.earlier is None:
@@ -191,20 +200,21 @@ class GaussianHead:
             return self.features(run)
 
 
-def among(logits: Tensor, classes: Iterable[int]) -> Tensor:
-    """Every other class is out of the running, so that training does not push it away."""
-    ids = torch.tensor(sorted(classes), device=logits.device)
-    return logits.masked_fill(
-        ~torch.isin(torch.arange(logits.shape[1], device=logits.device), ids), MASKED_LOGIT
-    )
+def mask_other_classes(logits: Tensor, classes: Iterable[int]) -> Tensor:
+    """Mask the logits of all but these ``classes``, so that training does not push the others down."""
+    class_ids = torch.tensor(sorted(classes), device=logits.device)
+    is_kept = torch.isin(torch.arange(logits.shape[1], device=logits.device), class_ids)
+    return logits.masked_fill(~is_kept, MASKED_LOGIT)
 
 
-def _as_classes(labels: Any, count: int) -> Tensor:
-    if not (
-        isinstance(labels, Tensor)
-        and labels.shape == (count,)
-        and not labels.is_floating_point()
-        and labels.min() >= 0
-    ):
+def _have_same_predictions(logits: Any, layer_output: Tensor) -> bool:
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape != layer_output.shape:
+        return False
+    return torch.equal(logits.argmax(dim=1), layer_output.argmax(dim=1))
+
+
+def _checked_class_ids(labels: Any, count: int) -> Tensor:
+    has_one_per_sample = isinstance(labels, Tensor) and labels.shape == (count,)
+    if not has_one_per_sample or labels.is_floating_point() or labels.min() < 0:
         raise ValueError("The Gaussian head needs one class id for each sample")
     return labels.long().cpu()

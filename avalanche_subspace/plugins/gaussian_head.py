@@ -1,7 +1,6 @@
-"""New classes on one head, with no stored sample."""
+"""The Avalanche plugin for exemplar-free class-incremental learning with a Gaussian head."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from avalanche.models import MultiTaskModule, TrainEvalModel
 from avalanche.models.cosine_layer import CosineIncrementalClassifier
 from avalanche.training import JointTraining
-from torch import Tensor
+from torch import Tensor, nn
 
 from avalanche_subspace.core.data.outputs import MASKED_LOGIT, logits_of
 from avalanche_subspace.core.isolation import private_randomness
@@ -26,22 +25,26 @@ from avalanche_subspace.hosts.avalanche.replay import find_memory
 from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed, naming_the_step, publish
 from avalanche_subspace.hosts.avalanche.support import Need
 from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
-from avalanche_subspace.methods.gaussian_head import GaussianHead, Labelled, among
+from avalanche_subspace.methods.gaussian_head import GaussianHead, LabelledPass, mask_other_classes
 from avalanche_subspace.models.incremental import IncrementalNetwork
 from avalanche_subspace.plugins.base import Plugin
 
 
 class GaussianHeadPlugin(Plugin):
-    """Tell new classes from old ones on one head, with no stored sample.
+    """Predict with a Gaussian for each class, for class-incremental learning without stored samples.
 
     This is ``GaussianHead`` for an Avalanche strategy. Put it before or after ``ConsolidationPlugin``, which
-    then holds the features. Each experience trains with the loss among its own classes. On a replay strategy,
-    training is left as it is, and the exemplars help to fit the drift. An evaluation in the middle of an
-    experience knows the earlier classes only. It logs ``GaussianHead/shrinkage`` and ``own_share``.
+    then regularises the features. Each experience trains with the loss over its own classes only. On a replay
+    strategy, training is left as it is, and the exemplars help to fit the drift of the features. An
+    evaluation in the middle of an experience knows the earlier classes only.
+
+    The plugin logs ``GaussianHead/shrinkage``, the shrinkage of the shared covariance, and
+    ``GaussianHead/own_share``, the share of a class's own covariance in its Gaussian.
 
     Args:
-        layer: as for ``GaussianHead``. Avalanche's heads and our networks need none.
-        carry: as for ``GaussianHead``.
+        layer: the name of the last layer, as for ``GaussianHead``. Avalanche's heads and our networks need
+            none.
+        carry: whether to use drift compensation, as for ``GaussianHead``.
 
     Examples:
         >>> plugins = [ConsolidationPlugin(), GaussianHeadPlugin()]
@@ -56,8 +59,10 @@ class GaussianHeadPlugin(Plugin):
 
     def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:
         super().__init__()
-        self.layer, self.carry = layer, carry
+        self.layer = layer
+        self.carry = carry
         self._state: StateDict | None = None
+        # The classes that the training loss is restricted to, or None for no restriction.
         self._classes: list[int] | None = None
         self._is_training = False
 
@@ -69,8 +74,10 @@ class GaussianHeadPlugin(Plugin):
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         head = self._head(strategy)
+        # One forward pass checks the choice of the last layer before any training is spent.
+        run, _ = next(self._batches(strategy, _training_data(strategy), kwargs))
         with torch.no_grad():
-            head.features(next(self._batches(strategy, _data_of(strategy), kwargs))[0])
+            head.features(run)
         head.earlier = head.backbone() if head.gaussians.width else None
         self._state = head.state_dict()
         self._classes = None if _memory_of(strategy) is not None else class_ids(strategy.adapted_dataset)
@@ -88,23 +95,23 @@ class GaussianHeadPlugin(Plugin):
         if isinstance(strategy._criterion, _Among):
             strategy._criterion = strategy._criterion.inner
 
+    # This restores the criterion in an iteration that has no backward hook.
     after_training_iteration = before_backward
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
-        head, new = self._head(strategy), set(class_ids(_data_of(strategy)))
+        head = self._head(strategy)
+        data = _training_data(strategy)
+        new_classes = set(class_ids(data))
         memory = self._batches(strategy, _memory_of(strategy) or [], kwargs)
+        old_batches = ((run, labels) for run, labels in memory if not new_classes.issuperset(labels.tolist()))
         with naming_the_step(strategy):
-            old = ((run, labels) for run, labels in memory if not new.issuperset(labels.tolist()))
-            head.learn(self._batches(strategy, _data_of(strategy), kwargs), old)
-        head.earlier, self._classes = None, None
+            head.learn(self._batches(strategy, data, kwargs), old_batches)
+        head.earlier = None  # The next experience takes its own copy, so checkpoints need none.
+        self._classes = None
         self._state = head.state_dict()
-        values = dict(zip(("shrinkage", "own_share"), head.gaussians.settings.tolist(), strict=True))
-        publish(
-            strategy,
-            self,
-            {f"GaussianHead/{key}": v for key, v in values.items()},
-            strategy.clock.train_exp_counter,
-        )
+        shrinkage, share = head.gaussians.settings.tolist()
+        values = {"GaussianHead/shrinkage": shrinkage, "GaussianHead/own_share": share}
+        publish(strategy, self, values, strategy.clock.train_exp_counter)
         request_final_evaluation(strategy)
 
     def after_training(self, strategy: Strategy, **kwargs: Any) -> None:
@@ -122,7 +129,8 @@ class GaussianHeadPlugin(Plugin):
         name = type(strategy).__name__
         if isinstance(strategy.model, MultiTaskModule):
             raise ValueError(
-                "GaussianHeadPlugin is for new classes on one head, and this model has task heads"
+                "GaussianHeadPlugin is for class-incremental learning with one head, "
+                "and this model has task heads"
             )
         if getattr(strategy, "evaluation", "") == "nearest_mean":
             raise ValueError(
@@ -131,76 +139,87 @@ class GaussianHeadPlugin(Plugin):
         self._head(strategy)
 
     def _head(self, strategy: Strategy) -> GaussianHead:
-        model, layer = strategy.model, self.layer
-        if layer is None and isinstance(model, IncrementalNetwork):
-            layer = model.with_last_layer()
-        elif layer is None and isinstance(model, TrainEvalModel):
-            layer = "eval_classifier"
-        elif layer is None:
-            layer = next(
-                (n for n, m in model.named_modules() if isinstance(m, CosineIncrementalClassifier)), None
-            )
-        head = GaussianHead(AvalancheWeights(model), layer=layer, carry=self.carry)
+        """Build a ``GaussianHead`` on the strategy's current model, with the state that the plugin keeps."""
+        layer = _known_last_layer(strategy.model) if self.layer is None else self.layer
+        head = GaussianHead(AvalancheWeights(strategy.model), layer=layer, carry=self.carry)
         head.gaussians.is_trained_for = True
         if self._state:
             head.load_state_dict(self._state)
         return head
 
-    def _batches(self, strategy: Any, dataset: Any, train_arguments: Arguments) -> Iterator[Labelled]:
-        """Without augmentation."""
+    def _batches(self, strategy: Any, dataset: Any, train_arguments: Arguments) -> Iterator[LabelledPass]:
+        """Read the data set in order and without augmentation, as forward passes with their labels."""
 
         def run(batch: Any) -> Any:
             with borrowed(strategy, batch), runnable_nearest_mean(strategy.model):
                 return strategy.forward()
 
-        dataset, collate = (
-            dataset.eval() if hasattr(dataset, "eval") else dataset,
-            train_arguments.get("collate_fn"),
-        )
-        for rows in (
-            torch.arange(len(dataset)).split(max(strategy.train_mb_size, strategy.eval_mb_size))
-            if len(dataset)
-            else ()
-        ):
+        if hasattr(dataset, "eval"):
+            dataset = dataset.eval()
+        if not len(dataset):
+            return
+        collate = train_arguments.get("collate_fn")
+        batch_size = max(strategy.train_mb_size, strategy.eval_mb_size)
+        for rows in torch.arange(len(dataset)).split(batch_size):
             with private_randomness(0):
                 batch = collate([dataset[i] for i in rows.tolist()]) if collate else read_batch(dataset, rows)
-            tasks = [torch.zeros_like(batch[1])] * (len(batch) == 2)  # iCaRL's memory has none.
-            yield partial(run, [*batch, *tasks]), batch[1]
+            fields = list(batch)
+            labels = batch[1]
+            if len(fields) == 2:  # iCaRL's memory has no task labels.
+                fields.append(torch.zeros_like(labels))
+            yield partial(run, fields), labels
 
     def _save(self) -> StateDict:
         return {"state": self._state, "classes": self._classes}
 
     def _load(self, data: StateDict) -> None:
-        self._state, self._classes = data["state"], data["classes"]
+        self._state = data["state"]
+        self._classes = data["classes"]
 
 
 class _Among:
+    """A criterion that applies ``inner`` to the logits of only these classes and those of the batch."""
+
     def __init__(self, inner: Any, classes: list[int]) -> None:
-        self.inner, self._classes = inner, classes
+        self.inner = inner
+        self._classes = classes
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
-        allowed = among(logits_of(logits), {*self._classes, *labels.tolist()})
+        masked = mask_other_classes(logits_of(logits), {*self._classes, *labels.tolist()})
         if not getattr(self.inner, "label_smoothing", 0):
-            return self.inner(allowed, labels)
-        columns = (
-            (allowed > MASKED_LOGIT).any(dim=0).nonzero()[:, 0]
-        )  # Smoothing would reward the masked classes.
-        return self.inner(allowed[:, columns], torch.searchsorted(columns, labels))
+            return self.inner(masked, labels)
+        # Label smoothing would reward the masked classes, so their columns are removed.
+        columns = (masked > MASKED_LOGIT).any(dim=0).nonzero()[:, 0]
+        return self.inner(masked[:, columns], torch.searchsorted(columns, labels))
 
 
-def _data_of(strategy: Strategy) -> Any:
-    """Joint training has no one experience."""
+def _known_last_layer(model: nn.Module) -> str | None:
+    """The name of the last layer in the models where it is not simply the last ``nn.Linear``."""
+    if isinstance(model, IncrementalNetwork):
+        return model.with_last_layer()
+    if isinstance(model, TrainEvalModel):
+        return "eval_classifier"
+    for name, module in model.named_modules():
+        if isinstance(module, CosineIncrementalClassifier):
+            return name
+    return None
+
+
+def _training_data(strategy: Strategy) -> Any:
+    """The current experience's data set, or the data of all experiences in joint training."""
     return strategy.adapted_dataset if isinstance(strategy, JointTraining) else strategy.experience.dataset
 
 
 def _memory_of(strategy: Strategy) -> Any:
-    with suppress(ValueError):
+    """The strategy's exemplars, or None if it has no replay memory."""
+    try:
         return find_memory(strategy)()
-    return None
+    except ValueError:
+        return None
 
 
 def _set_live(strategy: Strategy, is_live: bool) -> None:
-    """While the strategy trains, teachers and stored logits must be those of the layer that trains."""
+    """Switch the Gaussians on or off. Teachers and stored logits must come from the layer that trains."""
     for module in strategy.model.modules():
         if isinstance(module, Gaussians):
             module.is_live = is_live

@@ -32,7 +32,7 @@ def fitted(x, y, shrinkage, share):
     classes, gaussians = Classes(), Gaussians()
     for batch in batches(x, y):
         classes.add(*batch)
-    gaussians.set(classes, shrinkage, share, CPU)
+    gaussians.fit(classes, shrinkage, share, CPU)
     return gaussians
 
 
