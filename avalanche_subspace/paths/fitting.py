@@ -1,4 +1,12 @@
-"""Fit a path so that it keeps the old classes early on, and all of them from the switch point."""
+"""Fitting a path to the replay memory, and loading the weights around its switch point λ*.
+
+The loss of Wen et al. (2023) at position λ is
+
+    (|λ − 0.5| + 0.1) · cross-entropy + feature_weight · mean(1 − cos(features, teacher's features))
+
+Before λ*, the cross-entropy covers the old samples and the teacher is the path's start. From λ* on, it covers
+the samples that ``late_loss`` names and the teacher is the path's end.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,16 +19,19 @@ from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.tensors import at_least_float32, flatten
 from avalanche_subspace.paths.base import MemoryBatch, Path
 from avalanche_subspace.paths.bends import BezierPath, ChainPath, SimplexPath
-from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions
+from avalanche_subspace.paths.cylinder import cylinder_point, ensemble, positions_between
 from avalanche_subspace.paths.fourier import FourierPath
 from avalanche_subspace.paths.line import Line
-from avalanche_subspace.paths.settings import FAST_LR, LONGEST_STEP, PathSettings
+from avalanche_subspace.paths.settings import FAST_LR, MAX_STEP_NORM, PathSettings
 
+# The interval that the authors' code covers with its grid of positions.
 GRID_RANGE = (0.1, 0.95)
+# The factor on the learning rate at each milestone, as in the published settings.
+LR_DECAY = 0.1
 
 
 def make_path(endpoints: Endpoints, settings: PathSettings) -> Path:
-    """One of the settings' family, which starts as the straight line."""
+    """Build a path of the settings' family, initialised to the straight line."""
     if settings.family == "line":
         return Line(endpoints)
     starts = [endpoints.start[name] for name in endpoints.parameters]
@@ -33,45 +44,63 @@ def make_path(endpoints: Endpoints, settings: PathSettings) -> Path:
         return ChainPath(start, end, settings.switch)
     if settings.family == "simplex":
         return SimplexPath(start, end, settings.switch, settings.area_weight)
-    return BezierPath(start, end, bends={"bezier": 1, "bezier2": 2}[settings.family])
+    bends = {"bezier": 1, "bezier2": 2}[settings.family]
+    return BezierPath(start, end, bends)
 
 
 def total_epochs(path: Path, settings: PathSettings) -> int:
+    """The epochs of all stages together, or 0 for a path with nothing to fit."""
     return path.stages * settings.epoch_count if path.coefficients.numel() else 0
 
 
 def end_norm(endpoints: Endpoints) -> float:
     """The norm of all the later model's parameters."""
-    ends = (
-        endpoints.end[name] for name, p in endpoints.weights.parameters().items() if p.is_floating_point()
-    )
-    return math.hypot(*(at_least_float32(end).norm().item() for end in ends))
+    names = [name for name, p in endpoints.weights.parameters().items() if p.is_floating_point()]
+    return math.hypot(*(at_least_float32(endpoints.end[name]).norm().item() for name in names))
 
 
-def _norm(radius: float, endpoints: Endpoints, settings: PathSettings) -> float:
-    return radius * end_norm(endpoints) if radius and settings.radius_unit == "relative" else radius
+def _absolute_radius(radius: float, endpoints: Endpoints, settings: PathSettings) -> float:
+    if radius and settings.radius_unit == "relative":
+        return radius * end_norm(endpoints)
+    return radius
 
 
-def split_cross_entropy(logits: Tensor, batch: MemoryBatch, at: float, settings: PathSettings) -> Tensor:
+def split_cross_entropy(
+    logits: Tensor, batch: MemoryBatch, position: float, settings: PathSettings
+) -> Tensor:
+    """The first term of the loss: the weighted cross-entropy on the samples that count at this position."""
     losses = F.cross_entropy(logits, batch.labels, reduction="none")
-    old, new = ((losses * side).sum() / side.sum().clamp(min=1) for side in (batch.is_old, ~batch.is_old))
-    late = {"all": losses.mean(), "new": new, "old+new": old + new}[settings.late_loss]
-    return (abs(at - 0.5) + 0.1) * (old if at < settings.switch else late)
+    if position < settings.switch:
+        loss = _masked_mean(losses, batch.is_old)
+    elif settings.late_loss == "all":
+        loss = losses.mean()
+    elif settings.late_loss == "new":
+        loss = _masked_mean(losses, ~batch.is_old)
+    else:
+        loss = _masked_mean(losses, batch.is_old) + _masked_mean(losses, ~batch.is_old)
+    return (abs(position - 0.5) + 0.1) * loss
+
+
+def _masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of the selected values, or 0 if none is selected."""
+    return (values * mask).sum() / mask.sum().clamp(min=1)
 
 
 def fit(
-    path: Path, endpoints: Endpoints, epoch: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
+    path: Path, endpoints: Endpoints, batches: Callable[[], Iterable[MemoryBatch]], settings: PathSettings
 ) -> Iterator[float]:
-    """Train the path, and yield each epoch's mean loss. The model is left somewhere along it."""
-    for index in range(total_epochs(path, settings)):
-        in_stage = index % settings.epoch_count
-        decay = 0.1 ** sum(in_stage >= milestone for milestone in settings.lr_milestones)
-        loss = (
-            torch.stack([_step(path, endpoints, batch, decay, settings) for batch in epoch()]).mean().item()
-        )
+    """Train the path, and yield each epoch's mean loss.
+
+    ``batches`` is called once for each epoch. The live model is left at an arbitrary point of the path.
+    """
+    for epoch in range(total_epochs(path, settings)):
+        epoch_in_stage = epoch % settings.epoch_count
+        decay = LR_DECAY ** sum(epoch_in_stage >= milestone for milestone in settings.lr_milestones)
+        losses = [_step(path, endpoints, batch, decay, settings) for batch in batches()]
+        loss = torch.stack(losses).mean().item()
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
-            raise FloatingPointError(f"EOPC's path loss is not finite in epoch {index} of the fit")
-        if in_stage == settings.epoch_count - 1:
+            raise FloatingPointError(f"EOPC's path loss is not finite in epoch {epoch} of the fit")
+        if epoch_in_stage == settings.epoch_count - 1:
             path.end_stage()
         yield loss
 
@@ -79,46 +108,67 @@ def fit(
 def _step(
     path: Path, endpoints: Endpoints, batch: MemoryBatch, decay: float, settings: PathSettings
 ) -> Tensor:
-    sampled = settings.sampling == "random"
-    places = positions(*((0.0, 1.0) if sampled else GRID_RANGE), settings.points, sampled=sampled)
-    # One pass for each teacher that this step needs.
-    teachers = {}
-    if settings.feature_weight:
-        for is_late in {at >= settings.switch for at in places}:
-            (endpoints.load_end if is_late else endpoints.load_start)()
-            with torch.no_grad():
-                teachers[is_late] = batch.forward()[0]
+    """Take one gradient step on the batch's mean loss over several positions, and return that loss."""
+    if settings.sampling == "random":
+        positions = positions_between(0.0, 1.0, settings.points, sampled=True)
+    else:
+        positions = positions_between(*GRID_RANGE, settings.points, sampled=False)
+    teachers = _teacher_features(endpoints, batch, positions, settings) if settings.feature_weight else {}
+    radius = _absolute_radius(settings.radius, endpoints, settings)
 
-    losses, gradient = [], torch.zeros_like(path.coefficients)
-    radius = _norm(settings.radius, endpoints, settings)
-    for at in places:
+    losses = []
+    gradient = torch.zeros_like(path.coefficients)
+    for position in positions:
         path.resample()
-        endpoints.load_point(cylinder_point(path, at, radius, inside=settings.noise == "inside"), at)
+        point = cylinder_point(path, position, radius, inside=settings.noise == "inside")
+        endpoints.load_point(point, position)
         with torch.enable_grad():
             features, logits = batch.forward()
-            loss = split_cross_entropy(logits, batch, at, settings)
+            loss = split_cross_entropy(logits, batch, position, settings)
             if teachers:
-                similarity = F.cosine_similarity(features, teachers[at >= settings.switch])
+                similarity = F.cosine_similarity(features, teachers[position >= settings.switch])
                 loss = loss + settings.feature_weight * (1 - similarity).mean()
-        by_weights = batch.gradient(loss, list(endpoints.parameters.values()))
-        gradient += path.coefficient_gradient(
-            at, by_weights.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
-        )
+        weight_gradient = batch.gradient(loss, list(endpoints.parameters.values()))
+        weight_gradient.clamp_(-settings.gradient_clamp, settings.gradient_clamp)
+        gradient += path.coefficient_gradient(position, weight_gradient)
         losses.append(loss.detach())
-    gradient /= len(places)
-    lr = min(FAST_LR, (LONGEST_STEP / gradient.norm()).item()) if settings.lr == "auto" else settings.lr
+    gradient /= len(positions)
+
+    lr = min(FAST_LR, (MAX_STEP_NORM / gradient.norm()).item()) if settings.lr == "auto" else settings.lr
     path.step(gradient, lr * decay, settings.weight_decay)
     return torch.stack(losses).mean()
 
 
+def _teacher_features(
+    endpoints: Endpoints, batch: MemoryBatch, positions: list[float], settings: PathSettings
+) -> dict[bool, Tensor]:
+    """The features of each teacher that these positions need, keyed by whether λ ≥ λ*."""
+    features = {}
+    for is_late in sorted({position >= settings.switch for position in positions}):
+        if is_late:
+            endpoints.load_end()
+        else:
+            endpoints.load_start()
+        with torch.no_grad():
+            features[is_late] = batch.forward()[0]
+    return features
+
+
 def load_ensemble(path: Path, endpoints: Endpoints, settings: PathSettings) -> None:
-    """Give the model the average of points around the switch point. None lies beyond an end."""
+    """Load the average of points around the switch point into the live model.
+
+    Their interval is narrowed where it would pass an endpoint.
+    """
     centre = settings.switch
     if not path.coefficients.numel() and settings.stays_on_line(epochs=0):
         endpoints.load_on_line(centre)
         return
-    reach = min(settings.ensemble_width / 2, centre, 1 - centre)
-    sampled = settings.ensemble_sampling == "random"
-    places = positions(centre - reach, centre + reach, settings.ensemble_points, sampled=sampled)
-    radius = _norm(settings.ensemble_radius, endpoints, settings)
-    endpoints.load_point(ensemble(path, places, radius), sum(places) / len(places))
+    half_width = min(settings.ensemble_width / 2, centre, 1 - centre)
+    positions = positions_between(
+        centre - half_width,
+        centre + half_width,
+        settings.ensemble_points,
+        sampled=settings.ensemble_sampling == "random",
+    )
+    radius = _absolute_radius(settings.ensemble_radius, endpoints, settings)
+    endpoints.load_point(ensemble(path, positions, radius), sum(positions) / len(positions))

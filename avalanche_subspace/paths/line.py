@@ -9,14 +9,14 @@ from avalanche_subspace.paths.base import Path
 
 
 class Line(Path):
-    """(1 − λ)·start + λ·end. It copies neither end, which would be costly on a large model."""
+    """The line (1 − λ)·start + λ·end. To save memory on a large model, it copies neither endpoint."""
 
     def __init__(self, endpoints: Endpoints) -> None:
         self._endpoints = endpoints
         self.coefficients = torch.zeros(0)
 
-    def point(self, at: float) -> Tensor:
-        return flatten(self._endpoints.on_line(name, at) for name in self._endpoints.parameters)
+    def point(self, position: float) -> Tensor:
+        return flatten(self._endpoints.on_line(name, position) for name in self._endpoints.parameters)
 
-    def tangent(self, at: float) -> Tensor:
+    def tangent(self, position: float) -> Tensor:
         return flatten(map(self._endpoints.delta, self._endpoints.parameters))

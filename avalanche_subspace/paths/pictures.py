@@ -1,4 +1,4 @@
-"""What was measured around a path, and its two figures."""
+"""The loss landscape around a path, and its two figures."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,17 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 _COLORS = {"old": "C0", "new": "C1", "all": "black"}
+# The contour levels are logarithmic, so a loss of 0 is raised to this.
+_MIN_PLOTTED_LOSS = 1e-6
 
 
 @dataclass(frozen=True)
 class Plane:
-    """``losses[i][j]`` is at (``xs[j]``, ``ys[i]``), with the start at (0, 0) and the end at (1, 0)."""
+    """The loss on a grid in a plane of weight space, with the start at (0, 0) and the end at (1, 0).
+
+    ``losses[i][j]`` is the loss at (``xs[j]``, ``ys[i]``). ``trace`` holds the (x, y) coordinates of the
+    path's projection onto the plane.
+    """
 
     xs: list[float]
     ys: list[float]
@@ -21,7 +27,7 @@ class Plane:
 
 @dataclass(frozen=True)
 class Landscape:
-    """Measurements between two models.
+    """Loss and accuracy measured between two models.
 
     Attributes:
         positions: the values of λ.
@@ -35,24 +41,26 @@ class Landscape:
     plane: Plane | None
 
     def curves_figure(self) -> Figure:
+        """Plot the loss and the accuracy along the path and along the straight line."""
         figure = Figure(figsize=(8, 3.6), layout="constrained")
         panels = dict(zip(("loss", "accuracy"), figure.subplots(1, 2), strict=True))
-        for (route, group, measure), values in self.curves.items():
-            style = "--" if route == "line" else "-"
-            panels[measure].plot(
-                self.positions, values, style, color=_COLORS[group], label=f"{group}, {route}"
-            )
+        for (curve, group, measure), values in self.curves.items():
+            style = "--" if curve == "line" else "-"
+            label = f"{group}, {curve}"
+            panels[measure].plot(self.positions, values, style, color=_COLORS[group], label=label)
             panels[measure].set(xlabel="λ, from the earlier model to the later", ylabel=measure)
         entries = panels["loss"].get_legend_handles_labels()
         figure.legend(*entries, loc="outside lower center", ncols=6, frameon=False, fontsize="small")
         return figure
 
     def plane_figure(self) -> Figure:
+        """Plot the contours of the loss on the plane, with the line and the projected path."""
         if self.plane is None:
             raise ValueError("No plane was measured")
         figure = Figure(figsize=(6.5, 4), layout="constrained")
-        axes, plane = figure.subplots(), self.plane
-        losses = np.ma.masked_invalid(plane.losses).clip(min=1e-6)
+        axes = figure.subplots()
+        plane = self.plane
+        losses = np.ma.masked_invalid(plane.losses).clip(min=_MIN_PLOTTED_LOSS)
         levels = np.geomspace(0.99 * losses.min(), 1.01 * losses.max(), 21)
         contours = axes.contourf(plane.xs, plane.ys, losses, levels, norm=LogNorm())
         figure.colorbar(contours, label="loss on all classes", format="{x:.3g}").minorticks_off()

@@ -40,8 +40,8 @@ def test_a_fitted_path_has_the_logits_of_its_end_models(recipe):
     pair = Pair()
     pair.fit(replace(RECIPES[recipe], switch_point=0.75, epochs=3))
     assert pair.path.coefficients.abs().max() > 1e-4
-    for at, expected in ((0.0, pair.start), (1.0, pair.end)):
-        pair.endpoints.load_point(pair.path.point(at), at)
+    for position, expected in ((0.0, pair.start), (1.0, pair.end)):
+        pair.endpoints.load_point(pair.path.point(position), position)
         torch.testing.assert_close(pair.model(pair.x), expected(pair.x))
 
 
@@ -51,19 +51,21 @@ def test_one_step_equals_the_specification_written_out():
     names = [name for name, _ in pair.end.named_parameters()]
     omega = (4 * torch.arange(4, dtype=torch.float64) + 1) * torch.pi / 2
     gradient, total = torch.zeros(2, len(names), 4, dtype=torch.float64), 0
-    for at in torch.linspace(0.1, 0.95, 10, dtype=torch.float64):
-        point = {name: (1 - at) * v[name] + at * w[name] for name in v if v[name].is_floating_point()}
+    for position in torch.linspace(0.1, 0.95, 10, dtype=torch.float64):
+        point = {
+            name: (1 - position) * v[name] + position * w[name] for name in v if v[name].is_floating_point()
+        }
         leaves = [point[name].requires_grad_() for name in names]
         body = {name: tensor for name, tensor in point.items() if not name.startswith("3.")}
         features = functional_call(pair.end[:-1], body, pair.x)
         logits = F.linear(features, point["3.weight"], point["3.bias"])
-        teacher, rows = (pair.start, pair.y < 4) if at < 0.75 else (pair.end, pair.y >= 0)
-        loss = ((at - 0.5).abs() + 0.1) * F.cross_entropy(logits[rows], pair.y[rows])
+        teacher, rows = (pair.start, pair.y < 4) if position < 0.75 else (pair.end, pair.y >= 0)
+        loss = ((position - 0.5).abs() + 0.1) * F.cross_entropy(logits[rows], pair.y[rows])
         loss = loss + (1 - F.cosine_similarity(features, teacher[:-1](pair.x).detach())).mean()
         total += loss.item() / 10
         for layer, (name, g) in enumerate(zip(names, torch.autograd.grad(loss, leaves), strict=True)):
-            gradient[0, layer] += (g.clamp(-0.05, 0.05) * v[name]).sum() * (omega * at).cos() / 10
-            gradient[1, layer] += (g.clamp(-0.05, 0.05) * w[name]).sum() * (omega * at).sin() / 10
+            gradient[0, layer] += (g.clamp(-0.05, 0.05) * v[name]).sum() * (omega * position).cos() / 10
+            gradient[1, layer] += (g.clamp(-0.05, 0.05) * w[name]).sum() * (omega * position).sin() / 10
 
     losses = pair.fit(replace(RECIPES["code"], epochs=1, radius=0, gradient_clamp=0.05))
     assert losses == pytest.approx([total])

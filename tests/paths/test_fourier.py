@@ -18,14 +18,17 @@ def random_path(steps=20, dtype=torch.float64):
     return path, start, end
 
 
-def by_the_formula(coefficients, start, end, at):
+def by_the_formula(coefficients, start, end, position):
     omega = torch.tensor(
         [math.pi / 2, 5 * math.pi / 2, 9 * math.pi / 2, 13 * math.pi / 2], dtype=torch.float64
     )
     layers = zip(*coefficients, start, end, strict=True)
     return torch.cat(
         [
-            ((1 - at + a @ (omega * at).cos()) * v + (at + b @ (omega * at).sin()) * w).flatten()
+            (
+                (1 - position + a @ (omega * position).cos()) * v
+                + (position + b @ (omega * position).sin()) * w
+            ).flatten()
             for a, b, v, w in layers
         ]
     )
@@ -37,23 +40,25 @@ def test_zero_coefficients_give_the_line():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_ends_are_exact_after_any_steps(seed):
+def test_the_endpoints_are_exact_after_any_steps(seed):
     torch.manual_seed(seed)
     path, start, end = random_path(steps=200, dtype=torch.float32)
     assert torch.equal(path.point(0), flatten(start))
     assert torch.equal(path.point(1), flatten(end))
 
 
-@pytest.mark.parametrize("at", [0.0, 0.21, 0.75, 1.0])
-def test_point_tangent_and_gradient_match_independent_answers(at):
+@pytest.mark.parametrize("position", [0.0, 0.21, 0.75, 1.0])
+def test_point_tangent_and_gradient_match_independent_answers(position):
     path, start, end = random_path()
     coefficients = path.coefficients.clone().requires_grad_()
-    expected = by_the_formula(coefficients, start, end, at)
-    torch.testing.assert_close(path.point(at), expected)
-    torch.testing.assert_close(path.tangent(at), (path.point(at + 1e-6) - path.point(at - 1e-6)) / 2e-6)
+    expected = by_the_formula(coefficients, start, end, position)
+    torch.testing.assert_close(path.point(position), expected)
+    torch.testing.assert_close(
+        path.tangent(position), (path.point(position + 1e-6) - path.point(position - 1e-6)) / 2e-6
+    )
     gradient = torch.randn_like(expected)
     expected.backward(gradient)
-    torch.testing.assert_close(path.coefficient_gradient(at, gradient), coefficients.grad)
+    torch.testing.assert_close(path.coefficient_gradient(position, gradient), coefficients.grad)
 
 
 def test_noise_is_across_the_path_and_has_the_radius():
@@ -70,8 +75,8 @@ def test_noise_is_across_the_path_and_has_the_radius():
 
 def test_the_ensemble_is_the_mean_plus_noise_of_the_expected_norm():
     path, _, _ = random_path()
-    places = torch.linspace(0.7, 0.8, 10).tolist()
-    mean = torch.stack([path.point(at) for at in places]).mean(dim=0)
-    torch.testing.assert_close(ensemble(path, places, 0), mean)
-    squares = torch.stack([(ensemble(path, places, 6) - mean).square().sum() for _ in range(200)])
+    positions = torch.linspace(0.7, 0.8, 10).tolist()
+    mean = torch.stack([path.point(position) for position in positions]).mean(dim=0)
+    torch.testing.assert_close(ensemble(path, positions, 0), mean)
+    squares = torch.stack([(ensemble(path, positions, 6) - mean).square().sum() for _ in range(200)])
     assert squares.mean().sqrt().item() == pytest.approx(6 / math.sqrt(30), rel=0.1)

@@ -72,7 +72,7 @@ def test_the_path_sees_old_and_new_classes_in_balance(kind):
 @pytest.mark.parametrize("head", ["fixed", "growing", "cosine"])
 @pytest.mark.parametrize("evaluate", [False, True])
 @pytest.mark.parametrize("head_start", ["previous", "trained", "kaiming"])
-def test_path_ends_stay_aligned_as_the_head_grows(head, evaluate, head_start):
+def test_path_endpoints_stay_aligned_as_the_head_grows(head, evaluate, head_start):
     benchmark, plugin, models = split_blobs(order=(2, 0, 3, 1, 5, 4)), eopc(head_start=head_start), []
     keep = Hooks(after_training_exp=lambda strategy: models.append(copy.deepcopy(strategy.model)))
     strategy = strategy_for(network(head), [keep, plugin], Replay)
@@ -260,26 +260,26 @@ def test_by_default_it_goes_back_for_lost_classes_and_otherwise_stands_aside(bia
 
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL])
-def test_probes_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
-    scores, shares, model = [], [], network()
+def test_validation_samples_are_fixed_and_judged_by_the_classifier_that_is_evaluated(kind):
+    scores, contributions, model = [], [], network()
 
-    def probe(strategy):
+    def validate(strategy):
         if strategy.clock.train_exp_counter == 1:
             with measuring(strategy.model):
                 exemplars = Exemplars(
                     strategy, {(0, 0), (0, 1)}, classes_of(strategy.experience.dataset, False), 99, {}
                 )
-                probes = exemplars.probes(2000)
-                scores.extend([probes.scores(), exemplars.probes(2000).scores()])
+                validation = exemplars.validation_set(2000)
+                scores.extend([validation.scores(), exemplars.validation_set(2000).scores()])
                 model[-1].bias.data[0] = 1e3
-                scores.append(probes.scores())
-                shares.extend(probes.shares(scores[-1]))
-                assert probes.by_nearest_mean == (kind is ICaRL)
+                scores.append(validation.scores())
+                contributions.extend(validation.contributions(scores[-1]))
+                assert validation.by_nearest_mean == (kind is ICaRL)
 
-    strategy_for(model, [Hooks(after_training_exp=probe)], kind).train(split_blobs().train_stream[:2])
+    strategy_for(model, [Hooks(after_training_exp=validate)], kind).train(split_blobs().train_stream[:2])
     assert torch.equal(scores[0], scores[1])
     assert abs(scores[2].mean() - (scores[0].mean() if kind is ICaRL else 0.25)) < 0.01
-    assert (shares[1] == 0) == (kind is Replay)  # Its head now answers with an old class every time.
+    assert (contributions[1] == 0) == (kind is Replay)  # Its head now answers with an old class every time.
 
 
 def test_figures_do_not_change_the_result():

@@ -1,1 +1,1 @@
-"""What we know of Avalanche 0.6's insides. Nothing here is public."""
+"""The code that depends on the internals of Avalanche 0.6. Nothing here is public."""

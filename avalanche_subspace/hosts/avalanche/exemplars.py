@@ -1,5 +1,6 @@
-"""The samples that a path is fitted on: the memory, and as many of each class that it lacks."""
+"""The exemplars that EOPC fits and validates a path on, taken from an Avalanche strategy."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial
@@ -16,22 +17,40 @@ from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.core.state import Arguments
 from avalanche_subspace.hosts.avalanche.batches import is_batchable, read_batch
 from avalanche_subspace.hosts.avalanche.labels import Class, classes_of
-from avalanche_subspace.hosts.avalanche.objective import collate_of, largest_batch, smallest_batch
+from avalanche_subspace.hosts.avalanche.objective import Collate, collate_of, largest_batch, smallest_batch
 from avalanche_subspace.hosts.avalanche.replay import find_forward, find_memory, predicts_by_nearest_mean
 from avalanche_subspace.hosts.avalanche.strategy import Strategy, process_group_of
-from avalanche_subspace.methods.eopc.selection import Probes
+from avalanche_subspace.methods.eopc.selection import ValidationSet
 from avalanche_subspace.paths.base import MemoryBatch
 
-_CACHED_BYTES = 2**28
-# The largest share of another sample in a probe.
+# The largest share of another exemplar in a validation sample. It is below a half, so the label still holds.
 MAX_BLEND = 0.4
+# Reading and augmenting can cost more than a small model's pass, so validation samples are cached up to this.
+_MAX_CACHED_BYTES = 2**28
+# Validation keeps no graph, so it can take batches of this size even where training takes smaller ones.
+_MIN_VALIDATION_BATCH_SIZE = 64
+# A few samples are enough to find the head and its new rows.
+_EXAMPLE_BATCH_SIZE = 8
 
 
 class Exemplars:
-    """Old and new samples at the end of an experience, and the model's view of them.
+    """Old and new samples at the end of an experience, on which the live model can be run.
 
-    Some strategies have stored the new classes by now and others have not. Missing ones are drawn
-    from the experience, as are classes that came before, whose inputs may have changed.
+    They are the replay memory, followed by samples drawn from the experience. Some strategies have stored
+    the new classes by now and others have not. So samples are drawn for each class that the memory lacks, and
+    for each old class that has come back, whose inputs may have changed.
+
+    Args:
+        strategy: the strategy, at the end of an experience.
+        old_classes: the classes of the earlier experiences.
+        current: the class of each sample of the experience.
+        batch_size: the batch size of the fit.
+        train_arguments: the keyword arguments of ``strategy.train``.
+
+    Attributes:
+        size: the number of exemplars.
+        has_new_classes: whether the experience has a class that no earlier one had.
+        by_nearest_mean: whether the strategy predicts by the nearest class mean, and not with its head.
     """
 
     def __init__(
@@ -42,146 +61,188 @@ class Exemplars:
         batch_size: int,
         train_arguments: Arguments,
     ) -> None:
-        self._device, self._batch_size = strategy.device, batch_size
-        self._model, self._process_group = strategy.model, process_group_of(strategy)
-        self._by_task = is_multi_task_module(strategy.model)
+        self._model = strategy.model
+        self._device = strategy.device
+        self._process_group = process_group_of(strategy)
+        self._is_multi_task = is_multi_task_module(strategy.model)
+        self.by_nearest_mean = predicts_by_nearest_mean(strategy)
+        self._old_classes = old_classes
+        self._new_classes = set(current) - old_classes
+        self.has_new_classes = bool(self._new_classes)
+
         memory = find_memory(strategy)()
-        stored = classes_of(memory, self._by_task) if len(memory) else []
+        stored = classes_of(memory, self._is_multi_task) if len(memory) else []
         if old_classes.isdisjoint(stored):
             raise ValueError(
                 "EOPCPlugin needs samples of earlier experiences, and the replay memory has none. "
                 "Raise its size."
             )
-        indices = defaultdict(list)
-        for index, label in enumerate(current):
-            indices[label].append(index)
-        quota = -(-len(stored) // len(set(stored)))
-        drawn = [
-            indices[label][choice]
-            for label in sorted(set(current) - (set(stored) - old_classes))
-            for choice in torch.randperm(len(indices[label]))[:quota].tolist()
-        ]
-        self._memory, self._fresh = memory, strategy.experience.dataset.train()
-        self._collate = collate_of(self._fresh, train_arguments.get("collate_fn"))
-        # Our strategies finetune on the memory, and so meet the last batch that it leaves.
-        trained = len(memory) if hasattr(strategy, "finetune_epochs") else len(strategy.adapted_dataset)
-        self._smallest = min(smallest_batch(strategy, trained, train_arguments), batch_size)
-        self._largest = largest_batch(strategy, self._collate)
-        self._drawn = torch.tensor(drawn, dtype=torch.long)
+        drawn = _draw_missing_classes(current, stored, old_classes)
         classes = stored + [current[index] for index in drawn]
-        self._tasks = torch.tensor([task for task, _ in classes])
-        _, members, counts = torch.tensor(classes).unique(dim=0, return_inverse=True, return_counts=True)
-        self._balance = len(classes) / len(counts) / counts[members]
         self.size = len(classes)
-        self.by_nearest_mean, self._seed = predicts_by_nearest_mean(strategy), int(torch.randint(2**31, ()))
+        self._tasks = torch.tensor([task for task, _ in classes])
         self._is_old = torch.tensor([label in old_classes for label in stored] + [False] * len(drawn))
-        self._old_classes, self._new_classes = old_classes, set(current) - old_classes
-        self.has_new_classes = bool(self._new_classes)
+        self._sample_weights = _balancing_weights(classes)
+        self._is_unseen = _unseen_mask(old_classes | self._new_classes)
 
-        seen = torch.tensor(sorted(old_classes | self._new_classes))
-        self._unseen = torch.ones((seen.amax(dim=0) + 1).tolist(), dtype=torch.bool)
-        self._unseen[seen[:, 0], seen[:, 1]] = False
-        self._example = self._read(
-            torch.arange(min(len(classes), self._largest or len(classes), max(8, self._smallest)))
-        )[0]
-        self._forward = find_forward(strategy, [*map(self._example_of, self._tasks.unique().tolist())])
+        experience_data = strategy.experience.dataset.train()
+        collate = collate_of(experience_data, train_arguments.get("collate_fn"))
+        self._reader = _ExemplarReader(memory, experience_data, drawn, self._tasks, collate, self._device)
 
-    def shuffled(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
-        yield from self._batches(torch.randperm(self.size), shared)
+        # Our strategies finetune on the memory, so they have met the last batch that it leaves.
+        population = len(memory) if hasattr(strategy, "finetune_epochs") else len(strategy.adapted_dataset)
+        self._batch_size = batch_size
+        self._smallest_batch = min(smallest_batch(strategy, population, train_arguments), batch_size)
+        self._largest_batch = largest_batch(strategy, collate)
 
-    def _batches(self, order: Tensor, shared: bool = True) -> Iterator[MemoryBatch]:
-        for indices in self._cut(order, self._batch_size):
-            indices = indices.sort().values
-            batch, labels = self._read(indices)
-            forward = partial(self._among_seen_classes, batch, self._tasks[indices], shared)
-            yield MemoryBatch(
-                forward, labels, self._is_old[indices].to(self._device), self._process_group.gradient
-            )
+        self._seed = int(torch.randint(2**31, ()))
+        example_size = max(_EXAMPLE_BATCH_SIZE, self._smallest_batch)
+        example_size = min(example_size, self.size, self._largest_batch or self.size)
+        self._example, _ = self._reader.read(torch.arange(example_size))
+        examples = [self._example_for_task(task) for task in self._tasks.unique().tolist()]
+        self._forward = find_forward(strategy, examples)
 
-    def fixed(self, *, shared: bool = True) -> Iterator[MemoryBatch]:
-        """With the same augmentation at every call. Nothing else may draw random numbers meanwhile."""
-        with private_randomness(self._seed):
-            yield from self.shuffled(shared=shared)
+    def shuffled(self, *, sharded: bool = True) -> Iterator[MemoryBatch]:
+        """One epoch in random order. With ``sharded``, the process group shares each forward pass."""
+        yield from self._batches(torch.randperm(self.size), sharded)
 
-    def probes(self, count: int) -> Probes:
-        """A probe is an exemplar blended with a little of another, which the model has not seen.
+    def fixed(self, *, sharded: bool = True) -> Iterator[MemoryBatch]:
+        """One epoch with the same order and augmentation at every call.
 
-        The memory itself has been trained on, and looks right even where the old classes are being lost.
+        The caller must not draw random numbers while it iterates.
         """
         with private_randomness(self._seed):
-            order = torch.cat([torch.randperm(self.size) for _ in range(-(-count // self.size))])[:count]
-        groups = [rows.sort().values for rows in self._cut(order, self._largest or max(self._batch_size, 64))]
-        # Reading and augmenting can cost more than a small model's pass.
-        x = self._example[0]
-        fits = isinstance(x, Tensor) and count * x[0].nbytes <= _CACHED_BYTES
-        read = cache(self._probe_batch) if fits else self._probe_batch
-        scores = partial(self._probe_scores, groups, read)
-        rows = torch.cat(groups)
-        return Probes(scores, self._is_old[rows], self.by_nearest_mean, weight=self._balance[rows])
+            yield from self.shuffled(sharded=sharded)
 
-    def _probe_batch(self, indices: Tensor, number: int) -> tuple[list[Any], Tensor]:
-        with private_randomness(self._seed + number):
-            (x, *rest), labels = self._read(indices)
+    def _batches(self, order: Tensor, sharded: bool = True) -> Iterator[MemoryBatch]:
+        for indices in self._split(order, self._batch_size):
+            batch, labels = self._reader.read(indices)
+            forward = partial(self._forward_on_seen_classes, batch, self._tasks[indices], sharded)
+            is_old = self._is_old[indices].to(self._device)
+            yield MemoryBatch(forward, labels, is_old, self._process_group.gradient)
+
+    def _split(self, order: Tensor, size: int) -> list[Tensor]:
+        """Split indices into sorted batches. A last one smaller than any in training is filled by repeats."""
+        repeated = order.repeat(1 + self._smallest_batch)
+        return [batch.sort().values for batch in in_batches(repeated, len(order), size, self._smallest_batch)]
+
+    def _forward_on_seen_classes(
+        self, batch: list[Any], tasks: Tensor, sharded: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The features and the logits, with −∞ for the classes that each sample's task has not had yet."""
+        if sharded:
+            features, logits = self._process_group.run_sharded(
+                self._model, lambda *fields: self._forward(list(fields)), *batch
+            )
+        else:
+            features, logits = self._forward(batch)
+        is_unseen = self._is_unseen[tasks].to(self._device)
+        return features, logits[:, : is_unseen.shape[1]].masked_fill(is_unseen, -torch.inf)
+
+    def validation_set(self, count: int) -> ValidationSet:
+        """Make ``count`` validation samples, each an exemplar blended with a little of another.
+
+        The exemplars themselves have been trained on, so they look right even when old classes are forgotten.
+        """
+        with private_randomness(self._seed):
+            permutations = [torch.randperm(self.size) for _ in range(math.ceil(count / self.size))]
+        batch_size = self._largest_batch or max(self._batch_size, _MIN_VALIDATION_BATCH_SIZE)
+        batches = self._split(torch.cat(permutations)[:count], batch_size)
+        x = self._example[0]
+        fits_in_cache = isinstance(x, Tensor) and count * x[0].nbytes <= _MAX_CACHED_BYTES
+        read = cache(self._read_validation_batch) if fits_in_cache else self._read_validation_batch
+        indices = torch.cat(batches)
+        return ValidationSet(
+            scores=partial(self._validation_scores, batches, read),
+            is_old=self._is_old[indices],
+            by_nearest_mean=self.by_nearest_mean,
+            weight=self._sample_weights[indices],
+        )
+
+    def _read_validation_batch(self, indices: Tensor, batch_number: int) -> tuple[list[Any], Tensor]:
+        with private_randomness(self._seed + batch_number):
+            (x, *rest), labels = self._reader.read(indices)
             return [self._blended(x), *rest], labels
 
-    def _cut(self, order: Tensor, size: int) -> list[Tensor]:
-        """A last batch that training could not have met is filled up from the first."""
-        return in_batches(order.repeat(1 + self._smallest), len(order), size, self._smallest)
+    def _blended(self, x: Any) -> Any:
+        """Mix each input with a random other one of its batch.
+
+        Inputs that are not one tensor, and tokens that a collate function may have padded, stay as they are.
+        """
+        if not isinstance(x, Tensor) or (self._largest_batch is not None and not x.is_floating_point()):
+            return x
+        x = x.to(self._device)
+        others = x[torch.randperm(len(x))]
+        one_per_sample = (len(x),) + (1,) * (x.ndim - 1)
+        shares = MAX_BLEND * torch.rand(one_per_sample, device=x.device)
+        if x.is_floating_point():
+            return x.lerp(others, shares.to(x.dtype))
+        # Tokens cannot be interpolated, so that share of them is replaced.
+        return torch.where(torch.rand(x.shape, device=x.device) < shares, others, x)
 
     @torch.no_grad()
-    def _probe_scores(self, groups: list[Tensor], read: Callable[[Tensor, int], Any]) -> Tensor:
-        """Which probes the live model gets right, weighted so that classes count equally."""
-        means, scores = self._class_means() if self.by_nearest_mean else None, []
+    def _validation_scores(self, batches: list[Tensor], read: Callable[[Tensor, int], Any]) -> Tensor:
+        """Whether the live model classifies each sample correctly, weighted so that classes count equally."""
+        means = self._class_means() if self.by_nearest_mean else None
+        scores = []
         with private_randomness(self._seed):
-            for number, indices in enumerate(groups, start=1):
-                (x, *rest), labels = read(indices, number)
-                x = x.clone() if isinstance(x, Tensor) else x  # A model may work in place.
-                features, logits = self._among_seen_classes([x, *rest], self._tasks[indices])
+            for batch_number, indices in enumerate(batches, start=1):
+                (x, *rest), labels = read(indices, batch_number)
+                if isinstance(x, Tensor):
+                    x = x.clone()  # A model may change its input in place, and the batch may be cached.
+                features, logits = self._forward_on_seen_classes([x, *rest], self._tasks[indices])
                 if means is not None:
                     logits = (features @ means.T).masked_fill(means.isnan().any(dim=1), -torch.inf)
-                scores.append((logits.argmax(dim=1) == labels).cpu() * self._balance[indices])
+                scores.append((logits.argmax(dim=1) == labels).cpu() * self._sample_weights[indices])
         return torch.cat(scores)
 
     def _class_means(self) -> Tensor:
-        """Of unit length, and NaN for a class without samples."""
-        sums = sum(
-            F.one_hot(batch.labels, self._unseen.shape[1]).T.to(features) @ F.normalize(features)
-            for batch in self.fixed()
-            for features in batch.forward()[:1]
-        )
+        """Each class's mean normalised features, scaled to unit length. A class without samples gets NaN."""
+        sums: Tensor | int = 0
+        for batch in self.fixed():
+            features, _ = batch.forward()
+            membership = F.one_hot(batch.labels, self._is_unseen.shape[1]).T.to(features)
+            sums = sums + membership @ F.normalize(features)
         assert isinstance(sums, Tensor)
         return sums / sums.norm(dim=1, keepdim=True)
 
     @torch.no_grad()
     def accuracies(self, count: int) -> dict[str, float]:
-        """The live model's accuracy on the old and on the new samples, or on the same ``count`` of them."""
+        """The live model's accuracy on the ``"old"`` and on the ``"new"`` exemplars.
+
+        If ``count`` is below their number, every call uses the same subset, of up to ``count / 2`` of each.
+        """
         order = torch.randperm(self.size)
         if count < self.size:
             with private_randomness(self._seed):
                 order = torch.randperm(self.size)
-            order = torch.cat([order[self._is_old[order] == side][: count // 2] for side in (True, False)])
-        pairs = [
-            (each.forward()[1].argmax(dim=1) == each.labels, each.is_old) for each in self._batches(order)
-        ]
-        correct, is_old = (torch.cat(column) for column in zip(*pairs, strict=True))
+            old = order[self._is_old[order]]
+            new = order[~self._is_old[order]]
+            order = torch.cat([old[: count // 2], new[: count // 2]])
+        results = []
+        for batch in self._batches(order):
+            _, logits = batch.forward()
+            results.append((logits.argmax(dim=1) == batch.labels, batch.is_old))
+        correct, is_old = (torch.cat(column) for column in zip(*results, strict=True))
         return {"old": correct[is_old].float().mean().item(), "new": correct[~is_old].float().mean().item()}
 
     @torch.enable_grad()
     def new_rows(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """For each parameter, a mask of the rows that new classes' logits use and old ones' do not.
 
-        Found from gradients, so any head will do: fixed, growing, cosine or one for each task.
+        The rows are found from gradients, so any head will do: fixed, growing, cosine or one for each task.
         """
-        old, new = (
-            self._rows_used(classes, parameters) for classes in (self._old_classes, self._new_classes)
-        )
-        return {name: mask for name in old if (mask := new[name] & ~old[name]).any()}
+        used_by_old = self._rows_used(self._old_classes, parameters)
+        used_by_new = self._rows_used(self._new_classes, parameters)
+        masks = {name: used_by_new[name] & ~used_by_old[name] for name in used_by_old}
+        return {name: mask for name, mask in masks.items() if mask.any()}
 
     def _rows_used(self, classes: set[Class], parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Mask the rows that get a gradient from a random combination of these classes' logits."""
         total = torch.zeros((), device=self._device)
         for task in sorted({task for task, _ in classes}):
-            logits = self._forward(self._example_of(task))[1]
-            chosen = logits[:, sorted(label for owner, label in classes if owner == task)]
+            _, logits = self._forward(self._example_for_task(task))
+            chosen = logits[:, sorted(label for its_task, label in classes if its_task == task)]
             total = total + (chosen * torch.randn_like(chosen)).sum()
         gradients = torch.autograd.grad(total, list(parameters.values()), materialize_grads=True)
         return {
@@ -190,78 +251,121 @@ class Exemplars:
             if gradient.ndim
         }
 
-    def _example_of(self, task: int) -> list[Any]:
-        if not self._by_task:
+    def _example_for_task(self, task: int) -> list[Any]:
+        if not self._is_multi_task:
             return self._example
-        return [*self._example[:-1], torch.full_like(self._example[-1], task)]
+        *fields, task_labels = self._example
+        return [*fields, torch.full_like(task_labels, task)]
 
-    def _among_seen_classes(
-        self, batch: list[Any], tasks: Tensor, shared: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        if shared:
-            features, logits = self._process_group.run_sharded(
-                self._model, lambda *row: self._forward(list(row)), *batch
-            )
-        else:
-            features, logits = self._forward(batch)
-        unseen = self._unseen[tasks].to(self._device)
-        return features, logits[:, : unseen.shape[1]].masked_fill(unseen, -torch.inf)
 
-    def _read(self, indices: Tensor) -> tuple[list[Any], Tensor]:
-        """The batch at ascending ``indices``, laid out as the experience's own are, and its labels."""
-        stored = self.size - len(self._drawn)
-        sources = [
-            (dataset, rows)
-            for dataset, rows in (
-                (self._memory, indices[indices < stored]),
-                (self._fresh, self._drawn[indices[indices >= stored] - stored]),
-            )
-            if len(rows)
-        ]
+def _draw_missing_classes(current: list[Class], stored: list[Class], old_classes: set[Class]) -> list[int]:
+    """Draw indices of the experience for each of its classes, except new ones that are already stored.
+
+    Each class gets as many samples as the memory has of an average class.
+    """
+    indices_by_class = defaultdict(list)
+    for index, label in enumerate(current):
+        indices_by_class[label].append(index)
+    per_class = math.ceil(len(stored) / len(set(stored)))
+    stored_new_classes = set(stored) - old_classes
+    drawn: list[int] = []
+    for label in sorted(set(current) - stored_new_classes):
+        indices = indices_by_class[label]
+        drawn.extend(indices[choice] for choice in torch.randperm(len(indices))[:per_class].tolist())
+    return drawn
+
+
+def _balancing_weights(classes: list[Class]) -> Tensor:
+    """A weight for each sample, with mean 1, that gives every class the same total."""
+    _, class_indices, counts = torch.tensor(classes).unique(dim=0, return_inverse=True, return_counts=True)
+    return len(classes) / len(counts) / counts[class_indices]
+
+
+def _unseen_mask(seen_classes: set[Class]) -> Tensor:
+    """A tasks × labels mask that is False for the classes that have been seen."""
+    seen = torch.tensor(sorted(seen_classes))
+    is_unseen = torch.ones((seen.amax(dim=0) + 1).tolist(), dtype=torch.bool)
+    is_unseen[seen[:, 0], seen[:, 1]] = False
+    return is_unseen
+
+
+class _ExemplarReader:
+    """Reads the memory, followed by the ``drawn`` samples of the experience, in the experience's format.
+
+    ``tasks`` holds the task label of each of those samples.
+    """
+
+    def __init__(
+        self,
+        memory: Any,
+        experience_data: Any,
+        drawn: list[int],
+        tasks: Tensor,
+        collate: Collate,
+        device: torch.device,
+    ) -> None:
+        self._memory = memory
+        self._experience_data = experience_data
+        self._drawn = torch.tensor(drawn, dtype=torch.long)
+        self._tasks = tasks
+        self._collate = collate
+        self._device = device
+
+    def read(self, indices: Tensor) -> tuple[list[Any], Tensor]:
+        """Return the batch at these ascending ``indices``, and its labels."""
+        stored = len(self._tasks) - len(self._drawn)
+        memory_rows = indices[indices < stored]
+        experience_rows = self._drawn[indices[indices >= stored] - stored]
+        sources = [(self._memory, memory_rows), (self._experience_data, experience_rows)]
+        sources = [(dataset, rows) for dataset, rows in sources if len(rows)]
         tasks = self._tasks[indices]
-        if self._collate is default_collate and all(
-            is_batchable(data) for data in (self._memory, self._fresh)
-        ):
-            parts = (read_batch(dataset, rows, self._device) for dataset, rows in sources)
-            parts_tasks = tasks.split([len(rows) for _, rows in sources])
-            columns = zip(*map(self._laid_out, parts, parts_tasks), strict=True)
-            batch = [torch.cat([part.to(self._device) for part in column]) for column in columns]
+        is_default = self._collate is default_collate
+        if is_default and is_batchable(self._memory) and is_batchable(self._experience_data):
+            batch = self._read_whole_batches(sources, tasks)
         else:
-            samples = (dataset[row] for dataset, rows in sources for row in rows.tolist())
-            laid_out = map(self._laid_out, samples, tasks.tolist())
-            batch = list(self._collate([self._typed(sample) for sample in laid_out]))
+            batch = self._read_single_samples(sources, tasks)
         return batch, batch[1].to(self._device).flatten().long()
+
+    def _read_whole_batches(self, sources: list[tuple[Any, Tensor]], tasks: Tensor) -> list[Any]:
+        tasks_by_source = tasks.split([len(rows) for _, rows in sources])
+        parts = [
+            self._with_experience_fields(read_batch(dataset, rows, self._device), its_tasks)
+            for (dataset, rows), its_tasks in zip(sources, tasks_by_source, strict=True)
+        ]
+        return [torch.cat([part.to(self._device) for part in field]) for field in zip(*parts, strict=True)]
+
+    def _read_single_samples(self, sources: list[tuple[Any, Tensor]], tasks: Tensor) -> list[Any]:
+        samples = (dataset[row] for dataset, rows in sources for row in rows.tolist())
+        converted = [
+            self._with_experience_types(self._with_experience_fields(sample, task))
+            for sample, task in zip(samples, tasks.tolist(), strict=True)
+        ]
+        return list(self._collate(converted))
 
     @cached_property
     def _template(self) -> Sequence[Any]:
+        """One sample of the experience, which shows the number and the types of the fields."""
         with private_randomness(0):
-            return self._fresh[0]
+            return self._experience_data[0]
 
-    def _laid_out(self, fields: Sequence[Any], task: Any) -> list[Any]:
-        """A memory may lack the task label, as iCaRL's does, or have more, such as DER's logits."""
-        width = len(self._template)
-        return [*fields[:width], task][: max(width, 3 * (self._collate is default_collate))]
+    def _with_experience_fields(self, fields: Sequence[Any], task: Any) -> list[Any]:
+        """Add a missing task label, as for iCaRL's memory, and drop extra fields, such as DER's logits."""
+        count = len(self._template)
+        padded = [*fields[:count], task]
+        if self._collate is default_collate:
+            count = max(count, 3)  # A strategy expects the input, the label and the task label.
+        return padded[:count]
 
-    def _typed(self, sample: list[Any]) -> tuple[Any, ...]:
-        """Numbers and tensors do not collate together."""
+    def _with_experience_types(self, sample: list[Any]) -> tuple[Any, ...]:
+        """Make each field a number or a tensor as in the experience, because a mixture does not collate."""
         x, *rest = sample
-        kinds = (isinstance(field, Tensor) for field in (*self._template[1:], 0))
-        return x, *(_as(field, tensor) for field, tensor in zip(rest, kinds, strict=False))
-
-    def _blended(self, x: Any) -> Any:
-        """Inputs that are not one tensor, or are padded by a collate function, stay as they are."""
-        if not isinstance(x, Tensor) or (self._largest is not None and not x.is_floating_point()):
-            return x
-        x = x.to(self._device)
-        others = x[torch.randperm(len(x))]
-        shares = MAX_BLEND * torch.rand(len(x), *[1] * (x.ndim - 1), device=x.device)
-        if x.is_floating_point():
-            return x.lerp(others, shares.to(x.dtype))
-        # Tokens have no in-between.
-        return torch.where(torch.rand(x.shape, device=x.device) < shares, others, x)
-
-
-def _as(field: Any, tensor: bool) -> Any:
-    if tensor:
-        return torch.as_tensor(field)
-    return field.item() if isinstance(field, Tensor) else field
+        converted = [x]
+        # The final 0 stands for a task label that the experience lacks.
+        for field, example in zip(rest, (*self._template[1:], 0), strict=False):
+            if isinstance(example, Tensor):
+                converted.append(torch.as_tensor(field))
+            elif isinstance(field, Tensor):
+                converted.append(field.item())
+            else:
+                converted.append(field)
+        return tuple(converted)

@@ -1,4 +1,4 @@
-"""Ways round the faults of Avalanche 0.6.0. Each has a test that shows the fault."""
+"""Workarounds for bugs in Avalanche 0.6.0. Each has a test that shows the bug."""
 
 import copy
 import sys
@@ -46,19 +46,19 @@ def repair_checkpoints() -> None:
     AGEMPlugin.__setstate__ = _restore_agem
     ER_AML.__getstate__ = lambda self: vars(self) | {"pos_neg_loaders": None}
     for kind in (MIRPlugin, FeatureReplay):
-        kind.__getstate__, kind.__setstate__ = _state_with_loader, _restore_loader
+        kind.__getstate__ = _state_with_loader
+        kind.__setstate__ = _restore_loader
 
 
 def repair_packnet() -> None:
-    """``PackNet`` keeps its ``plugins`` as one item of its list, and so never calls them."""
+    """Make ``PackNet`` call our plugins. It nests the given list inside its own, and so never calls them."""
     construct = PackNet.__init__
 
     @wraps(construct)
     def construct_with_our_plugins(self: Any, *arguments: Any, **options: Any) -> None:
         construct(self, *arguments, **options)
-        if isinstance(given := self.plugins[0], list) and any(
-            isinstance(plugin, PlainState) for plugin in given
-        ):
+        given = self.plugins[0]
+        if isinstance(given, list) and any(isinstance(plugin, PlainState) for plugin in given):
             self.plugins[:1] = given
 
     PackNet.__init__ = construct_with_our_plugins
@@ -69,8 +69,10 @@ def _restore_agem(plugin: Any, state: StateDict) -> None:
 
 
 def _state_with_loader(plugin: Any) -> StateDict:
-    batches = plugin.replay_loader
-    return vars(plugin) | {"replay_loader": batches and batches.gi_frame.f_locals["loader"]}
+    """The plugin's attributes, with the generator ``cycle(loader)`` replaced by its picklable loader."""
+    generator = plugin.replay_loader
+    loader = None if generator is None else generator.gi_frame.f_locals["loader"]
+    return vars(plugin) | {"replay_loader": loader}
 
 
 def _restore_loader(plugin: Any, state: StateDict) -> None:
@@ -80,7 +82,10 @@ def _restore_loader(plugin: Any, state: StateDict) -> None:
 
 @contextmanager
 def working_synaptic_intelligence() -> Iterator[None]:
-    """On a CPU, its records of the old weights are views of the live ones, so its penalty is always 0."""
+    """Make ``SynapticIntelligencePlugin`` copy the old weights that it records.
+
+    On a CPU its records are views of the live weights, so its penalty is always 0.
+    """
     record = SynapticIntelligencePlugin.extract_weights
 
     def record_copies(model: nn.Module, target: Mapping[str, Any], excluded: set[str]) -> None:
@@ -93,12 +98,13 @@ def working_synaptic_intelligence() -> Iterator[None]:
 
 
 def has_plugin(strategy: Strategy, *kinds: type) -> bool:
+    """Whether the strategy has a plugin of any of these classes."""
     return any(isinstance(plugin, kinds) for plugin in strategy.plugins)
 
 
 @contextmanager
 def repairs_for(strategy: Strategy) -> Iterator[None]:
-    """The patches that this strategy's plugins need while it trains, and no others."""
+    """Apply the patches that this strategy's plugins need while it trains, and no others."""
     with ExitStack() as stack:
         if has_plugin(strategy, SynapticIntelligencePlugin):
             stack.enter_context(working_synaptic_intelligence())
@@ -108,36 +114,49 @@ def repairs_for(strategy: Strategy) -> Iterator[None]:
 
 
 def _schedule_without_verbose(*arguments: Any, verbose: bool, **options: Any) -> MultiStepLR:
-    """torch has removed that argument."""
+    """Build BiC's schedule without the argument ``verbose``, which torch has removed."""
     return MultiStepLR(*arguments, **options)
 
 
 def make_gradients_viewable(strategy: Strategy) -> None:
-    """AGEM and GEM flatten gradients with ``view``, which fails on channels-last weights."""
+    """Make the parameters contiguous if the strategy uses AGEM or GEM.
+
+    Both flatten gradients with ``view``, which fails on channels-last weights.
+    """
     if has_plugin(strategy, AGEMPlugin, GEMPlugin):
         for parameter in strategy.model.parameters():
             parameter.data = parameter.data.contiguous()
 
 
 def random_state_for(device: torch.device) -> AbstractContextManager[Any]:
-    """``RNGManager`` starts every GPU that is counted, even for a CPU run, and a driver may be too old."""
+    """Hide the GPUs from Avalanche's ``RNGManager``, unless ``device`` is one of them.
+
+    It initialises every GPU that torch counts, even for a CPU run, which fails if the driver is too old.
+    """
     return nullcontext() if device.type == "cuda" else patch.object(torch.cuda, "device_count", lambda: 0)
 
 
 def without_distributed_mode() -> AbstractContextManager[Any]:
-    """Once processes are joined, Avalanche splits its loaders, pads them with repeats and refuses loggers."""
+    """Make Avalanche behave as in a single process.
+
+    Once a process group exists, it splits its loaders, pads them with repeated samples and refuses loggers.
+    """
     return patch.multiple(type(DistributedHelper), is_distributed=False, is_main_process=True)
 
 
 def copy_model(model: nn.Module) -> nn.Module:
-    """A deep copy, also of a ``FeatureExtractorModel``, which keeps features with their graph."""
-    kept = (value for module in model.modules() for value in vars(module).values())
-    return copy.deepcopy(model, {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf})
+    """Deep-copy a model, even a ``FeatureExtractorModel``, which keeps its features with their graph.
+
+    Unlike ``independent_copy``, this keeps a replaced ``forward``, without which a compiled model cannot run.
+    """
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    detached = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, detached)
 
 
 @contextmanager
 def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
-    """``NCMClassifier`` fails before it has a class. Inside, it makes one up."""
+    """Let an ``NCMClassifier`` run with a placeholder class. Without any class it would fail."""
     with ExitStack() as stack:
         for head in model.modules():
             if isinstance(head, NCMClassifier) and not head.class_means_dict:
@@ -148,7 +167,7 @@ def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
 def run_before_consumers(strategy: Strategy, plugin: Any) -> None:
     """Move a plugin that changes the weights after an experience ahead of all that use them then.
 
-    Those are iCaRL's class means and teacher, the evaluation, and our plugins that measure the model.
+    The users are iCaRL's class means and teacher, the evaluation, and our plugins that measure the model.
     """
     consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval)
 
@@ -161,9 +180,11 @@ def run_before_consumers(strategy: Strategy, plugin: Any) -> None:
 
 def run_before_evaluation(strategy: Strategy, plugin: Any) -> None:
     """Move a plugin ahead of the evaluation. One that was appended to the strategy's list is behind it."""
-    _move_before(
-        strategy.plugins, plugin, lambda other: other is strategy.evaluator or isinstance(other, PeriodicEval)
-    )
+
+    def evaluates(other: Any) -> bool:
+        return other is strategy.evaluator or isinstance(other, PeriodicEval)
+
+    _move_before(strategy.plugins, plugin, evaluates)
 
 
 def _move_before(plugins: list[Any], plugin: Any, must_follow: Callable[[Any], bool]) -> None:
@@ -173,25 +194,34 @@ def _move_before(plugins: list[Any], plugin: Any, must_follow: Callable[[Any], b
 
 
 def request_final_evaluation(strategy: Strategy) -> None:
-    """Periodic evaluation skips the end of an experience if the last epoch was just evaluated."""
+    """Make periodic evaluation run at the end of the experience, after the weights have been changed.
+
+    It would skip that evaluation if the last epoch had just been evaluated.
+    """
     for plugin in strategy.plugins:
         if isinstance(plugin, PeriodicEval):
             plugin.do_final = plugin.eval_every >= 0
 
 
 def keep_heads_in_float32(model: nn.Module) -> list[RemovableHandle]:
-    """Task and cosine heads write their logits into a float32 tensor, which fails under autocast."""
+    """Add hooks that cast the heads' logits to float32, and return their handles.
+
+    Task and cosine heads write their logits into a float32 tensor, which fails under autocast.
+    """
     heads = (module for module in model.modules() if isinstance(module, IncrementalClassifier | CosineLinear))
     return [head.register_forward_hook(lambda _, __, logits: logits.float()) for head in heads]
 
 
 def release_training_data(strategy: Strategy) -> None:
-    """``JointTraining`` keeps its loader after training, which would swell a checkpoint."""
+    """Drop the loader that ``JointTraining`` keeps after training, which would swell a checkpoint."""
     strategy._train_cleanup()
 
 
 def with_dataset(experience: Any, dataset: Any) -> Any:
-    """Avalanche's own validation split loses the task labels and benchmark that strategies need."""
+    """A copy of the experience with another data set.
+
+    Avalanche's own validation split loses the task labels and the benchmark, which strategies need.
+    """
     result = copy.copy(experience)
     result._dataset = dataset
     return result
@@ -199,7 +229,10 @@ def with_dataset(experience: Any, dataset: Any) -> Any:
 
 @contextmanager
 def without_deprecation_notices() -> Iterator[None]:
-    """Avalanche's replay strategies call its own deprecated methods, and override any filter for it."""
+    """Hide the warnings that Avalanche's replay strategies cause by calling its own deprecated methods.
+
+    Avalanche overrides any warning filter, so they are dropped where they would be shown.
+    """
     with warnings.catch_warnings():
         show = warnings.showwarning
 

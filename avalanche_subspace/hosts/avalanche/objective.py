@@ -28,38 +28,50 @@ from avalanche_subspace.hosts.avalanche.strategy import (
 )
 
 Collate = Callable[[list[Any]], Any]
-# The samples in each of the two batches that show how a loss combines samples.
-PROBE_ROWS = 16
+# The samples in each of the two batches that show how a loss combines samples. A few keep that cheap.
+_TRIAL_BATCH_SIZE = 16
 
 
 def collate_of(dataset: Any, given: Collate | None) -> Collate:
-    """``given`` is a ``collate_fn`` that was passed to ``strategy.train``."""
+    """The collate function of training: the one ``given`` to ``strategy.train``, or else the data set's."""
     return given or getattr(dataset, "collate_fn", None) or default_collate
 
 
 def largest_batch(strategy: Strategy, collate: Collate) -> int | None:
-    """None for any size. Samples that are padded together, or trained on singly, may not stack."""
-    return None if collate is default_collate and strategy.train_mb_size > 1 else strategy.train_mb_size
+    """The largest batch that is safe to build, or None for any size.
+
+    Samples that a collate function pads, or that are trained on one at a time, may not stack.
+    """
+    if collate is default_collate and strategy.train_mb_size > 1:
+        return None
+    return strategy.train_mb_size
 
 
 def smallest_batch(strategy: Strategy, population: int, train_arguments: Arguments) -> int:
-    size = strategy.train_mb_size
-    return min(size if train_arguments.get("drop_last") else population % size or size, population)
+    """The size of the smallest batch in an epoch over ``population`` samples."""
+    remainder = 0 if train_arguments.get("drop_last") else population % strategy.train_mb_size
+    return remainder if remainder else min(strategy.train_mb_size, population)
 
 
 class StrategyObjective:
-    """Each row is one sample of the strategy's adapted data set, or of another ``dataset``."""
+    """An ``Objective`` that runs a strategy's own forward pass and criterion.
+
+    Each row is one sample of the strategy's adapted data set, or of another ``dataset``.
+    """
 
     row_size = 1
 
     def __init__(self, strategy: Strategy, train_arguments: Arguments, dataset: Any = None) -> None:
-        self._strategy, self._dataset = strategy, strategy.adapted_dataset if dataset is None else dataset
+        self._strategy = strategy
+        self._dataset = strategy.adapted_dataset if dataset is None else dataset
         self._collate = collate_of(self._dataset, train_arguments.get("collate_fn"))
-        self.smallest = smallest_batch(strategy, len(self._dataset), train_arguments)
+        self.population = len(self._dataset)
+        self.batch_size = strategy.train_mb_size
+        self.smallest = smallest_batch(strategy, self.population, train_arguments)
         self._largest = largest_batch(strategy, self._collate)
-        self._kind: Kind | None = None
-        self._mixes_rows: bool | None = None
-        self.population, self.batch_size = len(self._dataset), strategy.train_mb_size
+        # Both are found by trial passes when they are first needed.
+        self._loss_kind: Kind | None = None
+        self._model_mixes_rows: bool | None = None
 
     @property
     def process_group(self) -> ProcessGroup:
@@ -79,20 +91,21 @@ class StrategyObjective:
         return Samples(len(items), batch, largest=self._largest, process_group=self.process_group)
 
     def with_loss_rules(self, samples: Samples) -> Samples:
-        alike = torch.ones(samples.count)
+        """Add to ``samples`` how the loss reduces over them, and which batch sizes are allowed."""
+        equal_weights = torch.ones(samples.count)
         if self._largest is None:
             samples = replace(samples, smallest=self.smallest)
-        if self._mixes_rows is None and samples.count > 1:
-            self._mixes_rows = self._largest is None and not self._rows_are_independent(samples)
-        if self._mixes_rows:
-            self._kind = "coupled"
+        if self._model_mixes_rows is None and samples.count > 1:
+            self._model_mixes_rows = self._largest is None and not self._rows_are_independent(samples)
+        if self._model_mixes_rows:
+            self._loss_kind = "coupled"
         elif self._largest != 1 and self._is_plain_mean(samples):
-            return replace(samples, weights=alike)
-        if self._kind is None and samples.count > 1:
-            self._kind = self._find_kind(samples)
-        if self._kind == "coupled":
-            return replace(samples, largest=self.batch_size, exact=True, weights=alike)
-        return replace(samples, summed=self._kind == "sum")
+            return replace(samples, weights=equal_weights)
+        if self._loss_kind is None and samples.count > 1:
+            self._loss_kind = self._find_loss_kind(samples)
+        if self._loss_kind == "coupled":  # Such a loss depends on the batch size, so training's is used.
+            return replace(samples, largest=self.batch_size, exact=True, weights=equal_weights)
+        return replace(samples, summed=self._loss_kind == "sum")
 
     def outputs(self, batch: Any) -> list[Tensor]:
         with self._after_forward(batch):
@@ -116,16 +129,17 @@ class StrategyObjective:
             yield
 
     def _rows_are_independent(self, samples: Samples) -> bool:
-        """They are not under BatchNorm without running statistics, for example."""
-        rows = torch.arange(min(samples.count, max(self.smallest, PROBE_ROWS)))
+        """Whether a sample's outputs ignore the rest of its batch, which batch statistics would prevent."""
+        rows = torch.arange(min(samples.count, max(self.smallest, _TRIAL_BATCH_SIZE)))
         others = torch.where(rows < len(rows) // 2, samples.count - 1, rows)
         return rows_are_independent(self.outputs, lambda: (samples.batch(rows), samples.batch(others)))
 
     def _is_plain_mean(self, samples: Samples) -> bool:
-        """The usual case needs no extra passes: cross-entropy with one counted label for each sample."""
-        strategy, criterion = self._strategy, self._strategy._criterion
-        stock = getattr(strategy.criterion, "__func__", None) is SupervisedProblem.criterion
-        if not stock or type(criterion) is not nn.CrossEntropyLoss or self._largest is not None:
+        """Whether the loss is the usual unweighted mean cross-entropy, which needs no trial passes."""
+        strategy = self._strategy
+        criterion = strategy._criterion
+        is_default = getattr(strategy.criterion, "__func__", None) is SupervisedProblem.criterion
+        if not is_default or type(criterion) is not nn.CrossEntropyLoss or self._largest is not None:
             return False
         if criterion.weight is not None or criterion.reduction != "mean":
             return False
@@ -133,11 +147,11 @@ class StrategyObjective:
             labels = strategy.mb_y
         return isinstance(labels, Tensor) and not (labels == criterion.ignore_index).any()
 
-    def _find_kind(self, samples: Samples) -> Kind:
-        """A loss that is "coupled" is taken on batches of exactly the training's size."""
-        rows = min(
-            max(PROBE_ROWS, samples.smallest), samples.count // 2, (self._largest or samples.count) // 2
-        )
+    def _find_loss_kind(self, samples: Samples) -> Kind:
+        """Find by trial whether the loss is a mean or a sum over the samples, or couples them."""
+        # Two batches of this size must also fit into one.
+        largest = min(samples.count, self._largest or samples.count)
+        rows = min(max(_TRIAL_BATCH_SIZE, samples.smallest), largest // 2)
         if not rows:
             return "coupled"
         trainable = (parameter for parameter in self._strategy.model.parameters() if parameter.requires_grad)

@@ -1,6 +1,6 @@
-"""A strategy's replay memory and features, through one small interface.
+"""Finding a strategy's replay memory, features and logits.
 
-A strategy offers it with two methods. Either may be left out where the default finds the answer.
+These are found automatically in Avalanche's strategies. Any other strategy can define either of two methods:
 
     def replay_memory(self):                        # a data set of (x, y) or (x, y, task label)
     def features_and_logits(self, x, task_labels):  # the head's input, and the class scores
@@ -25,8 +25,9 @@ from avalanche_subspace.core.data.outputs import logits_of
 from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed
 
-# From a batch, as the strategy's loader would give it, to the features and the class scores.
+# Maps a batch, as the strategy's loader would give it, to the features and the class scores.
 Forward = Callable[[Sequence[Any]], tuple[Tensor, Tensor]]
+_GROWING_HEADS = (IncrementalClassifier, CosineIncrementalClassifier)
 
 
 def find_memory(strategy: Strategy) -> Callable[[], Any]:
@@ -63,7 +64,7 @@ def predicts_by_nearest_mean(strategy: Strategy) -> bool:
 
 
 def check_classifies(strategy: Strategy) -> None:
-    """Refuse a task that is not one class for each sample, on the sight of a training batch."""
+    """Raise an error unless the current training batch shows a task with one class for each sample."""
     if hasattr(strategy, "features_and_logits"):
         return
     logits, labels = logits_of(strategy.mb_output), strategy.mb_y
@@ -73,36 +74,48 @@ def check_classifies(strategy: Strategy) -> None:
             f"EOPCPlugin needs one row of class scores for each sample, and the model gives {found}. Return "
             "the scores or an object with .logits, or give the strategy a features_and_logits() method."
         )
-    classes = max(logits[0].numel(), 2)
-    single = isinstance(labels, Tensor) and labels.numel() == len(labels)
-    if not single or not ((labels == labels.long()) & (labels >= 0) & (labels < classes)).all():
+    class_count = max(logits[0].numel(), 2)  # A single logit stands for two classes.
+    if not _are_class_ids(labels, class_count):
         raise ValueError(
             "EOPCPlugin needs one class id for each sample, and these targets are something else, such as "
             "several labels or real numbers. CurvaturePathPlugin and SubspaceProtectionPlugin take any."
         )
 
 
+def _are_class_ids(labels: Any, class_count: int) -> bool:
+    if not isinstance(labels, Tensor) or labels.numel() != len(labels):
+        return False
+    return bool(((labels == labels.long()) & (labels >= 0) & (labels < class_count)).all())
+
+
 def find_forward(strategy: Strategy, examples: Sequence[Sequence[Any]]) -> Forward:
-    """``examples`` has a batch for each task label, and shows which heads there are."""
-    if (own := getattr(strategy, "features_and_logits", None)) is not None:
+    """Build a function that gives a batch's features, which are the head's input, and its class scores.
+
+    ``examples`` has one batch for each task label. They are run once to find the heads.
+    """
+    features_and_logits = getattr(strategy, "features_and_logits", None)
+    if features_and_logits is not None:
 
         def through_own_method(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
             with borrowed(strategy, batch):
-                x, task_labels = strategy.mbatch[0], strategy.mbatch[-1]
-            return own(x, task_labels)
+                x = strategy.mbatch[0]
+                task_labels = strategy.mbatch[-1]
+            return features_and_logits(x, task_labels)
 
         return through_own_method
-    heads = {_head(strategy, batch) for batch in examples}
+    heads = {_find_head(strategy, batch) for batch in examples}
 
     def forward(batch: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        # Task heads run one after another, so the rows come by task: the same order in every pass.
+        # Task heads run one after another, so the features are grouped by task, alike in every pass.
         features: list[Any] = []
         with ExitStack() as stack:
             for head in heads:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: features.extend(x[:1])))
             logits = _class_scores(strategy, batch)
         blocks = [block.flatten(1) for block in features if isinstance(block, Tensor)]
-        return at_least_float32(torch.cat(blocks)) if blocks else logits, logits
+        if not blocks:  # No head was given a tensor, so the logits serve as the features.
+            return logits, logits
+        return at_least_float32(torch.cat(blocks)), logits
 
     return forward
 
@@ -111,12 +124,14 @@ def _class_scores(strategy: Strategy, batch: Sequence[Any]) -> Tensor:
     with borrowed(strategy, batch):
         logits = at_least_float32(logits_of(strategy.forward()))
     logits = logits.reshape(len(logits), -1)
-    # One logit z stands for the two scores 0 and z, whose cross-entropy is the binary one.
-    return F.pad(logits, (1, 0)) if logits.shape[1] == 1 and not _has_growing_head(strategy.model) else logits
+    if logits.shape[1] == 1 and not _has_growing_head(strategy.model):
+        # One logit z stands for the two scores 0 and z, whose cross-entropy is the binary one.
+        return F.pad(logits, (1, 0))
+    return logits
 
 
 def _has_growing_head(model: nn.Module) -> bool:
-    return any(isinstance(m, IncrementalClassifier | CosineIncrementalClassifier) for m in model.modules())
+    return any(isinstance(m, _GROWING_HEADS) for m in model.modules())
 
 
 def _has_matrix(module: nn.Module) -> bool:
@@ -126,14 +141,14 @@ def _has_matrix(module: nn.Module) -> bool:
     return any(p.ndim > 1 for p in module.parameters(recurse=parametrize.is_parametrized(module)))
 
 
-def _head(strategy: Strategy, batch: Sequence[Any]) -> nn.Module:
-    """The last module to finish that has a weight matrix, or is one of Avalanche's heads."""
+def _find_head(strategy: Strategy, batch: Sequence[Any]) -> nn.Module:
+    """Find the head: the last module to finish that has a weight matrix or is one of Avalanche's heads."""
     model = strategy.model
     finished: list[nn.Module] = []
     hooks = [
         module.register_forward_hook(lambda module, *_: finished.append(module))
         for module in model.modules()
-        if isinstance(module, IncrementalClassifier | CosineIncrementalClassifier) or _has_matrix(module)
+        if isinstance(module, _GROWING_HEADS) or _has_matrix(module)
     ]
     try:
         with torch.no_grad():

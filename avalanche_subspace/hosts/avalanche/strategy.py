@@ -1,4 +1,4 @@
-"""What we use of an Avalanche strategy, and how to borrow it without disturbing its training."""
+"""The interface of an Avalanche strategy, and helpers that run one without disturbing its training."""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,25 +51,31 @@ class Strategy(Protocol):
 
 
 def process_group_of(strategy: Any) -> ProcessGroup:
-    """The processes that share the strategy's passes."""
+    """The process group that shares the strategy's forward and backward passes."""
     return getattr(strategy, "shared_by", SINGLE_PROCESS)
 
 
 def measuring(model: nn.Module) -> AbstractContextManager[None]:
-    """Dropout off and statistics frozen, but still the head that trains, not a nearest-mean classifier."""
+    """Switch off dropout and freeze running statistics, while the model keeps using its training head.
+
+    In evaluation mode, some of Avalanche's models would switch to a nearest-mean classifier.
+    """
     return isolation.measuring(model, keep_training=(TrainEvalModel, SCRModel))
 
 
 @contextmanager
 def borrowed(strategy: Strategy, batch: Any) -> Iterator[None]:
-    """Inside, ``batch`` is the strategy's mini-batch, in this process alone. Afterwards all is as it was."""
+    """Make ``batch`` the strategy's current mini-batch, and restore the strategy's attributes on exit.
+
+    Inside, the strategy runs in this process alone, without its process group.
+    """
     before = dict(vars(strategy))
     try:
         strategy.mbatch = list(batch) if isinstance(batch, Sequence) else batch
         vars(strategy).pop("shared_by", None)
         strategy._unpack_minibatch()
         if not type(strategy._criterion).__module__.startswith("torch."):
-            strategy._criterion = _with_own_containers(strategy._criterion)
+            strategy._criterion = _copy_criterion(strategy._criterion)
         if isinstance(strategy, FeatureReplay):
             strategy.replay_loader = None  # Its criterion would draw from this.
         yield
@@ -78,15 +84,15 @@ def borrowed(strategy: Strategy, batch: Any) -> Iterator[None]:
         vars(strategy).update(before)
 
 
-def _with_own_containers(criterion: Any) -> Any:
-    """Some of Avalanche's losses note down the classes that they see."""
-    twin = copy.copy(criterion)
-    if twin is not criterion:
-        attributes = getattr(twin, "__dict__", {})
-        attributes.update(
-            {k: copy.copy(v) for k, v in attributes.items() if isinstance(v, set | list | dict)}
-        )
-    return twin
+def _copy_criterion(criterion: Any) -> Any:
+    """Copy a criterion and its containers, because some of Avalanche's losses record the classes they see."""
+    copied = copy.copy(criterion)
+    if copied is not criterion:  # A plain function is its own copy.
+        attributes = getattr(copied, "__dict__", {})
+        for name, value in attributes.items():
+            if isinstance(value, set | list | dict):
+                attributes[name] = copy.copy(value)
+    return copied
 
 
 def run_forward(strategy: Strategy) -> Any:
@@ -105,18 +111,20 @@ def is_online(strategy: Strategy) -> bool:
 
 
 def publish(strategy: Strategy, origin: Any, values: Mapping[str, Any], step: int) -> None:
+    """Send named values to the strategy's loggers."""
     for name, value in values.items():
         strategy.evaluator.publish_metric_value(MetricValue(origin, name, value, step))
 
 
 def position(strategy: Strategy) -> str:
-    """Where training is, for error messages."""
+    """Describe the current step and experience, for error messages."""
     clock = strategy.clock
     return f"at step {clock.train_exp_iterations} of experience {clock.train_exp_counter}"
 
 
 @contextmanager
 def naming_the_step(strategy: Strategy) -> Iterator[None]:
+    """Add the current step and a remedy to the message of a ``FloatingPointError``."""
     try:
         yield
     except FloatingPointError as error:

@@ -1,4 +1,4 @@
-"""EOPC from start to finish: choose a start, fit a path on the memory, and stop somewhere along it."""
+"""EOPC for one task: initialise the new head, fit a path on the memory, and choose weights along it."""
 
 import math
 import warnings
@@ -14,45 +14,60 @@ from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.methods.eopc import budget
 from avalanche_subspace.methods.eopc.curvature_family import InterpolationPath
-from avalanche_subspace.methods.eopc.selection import Probes, Selection
+from avalanche_subspace.methods.eopc.selection import Selection, ValidationSet
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import MemoryBatch, Path
-from avalanche_subspace.paths.loss_landscape import survey
+from avalanche_subspace.paths.loss_landscape import measure_landscape
 from avalanche_subspace.paths.pictures import Landscape
 from avalanche_subspace.paths.settings import PathSettings
+
+# The plotted curves have a point at every 0.05 of λ.
+_CURVE_POINTS = 21
 
 _NO_NEW_ROWS = (
     "EOPCPlugin found no weights that only the new classes use, so head_start has no effect. "
     "If the model ends in a softmax, return the logits instead."
 )
-_TOO_SHORT = (
-    "EOPCPlugin left the strategy's weights as they were. The experience trained on {trained} samples, and "
-    "{budget:.2g} of that cost cannot pay for choosing a stop. Raise budget, or give a switch_point."
+_BUDGET_TOO_SMALL = (
+    "EOPCPlugin left the strategy's weights as they were. "
+    "The experience trained on {samples} samples, and {budget:.2g} of that cost cannot pay for choosing a "
+    "switch point. Raise budget, or give a switch_point."
 )
 
 
 class Memory(Protocol):
-    """Samples of the old and the new classes, and the live model's view of them."""
+    """Exemplars of the old and the new classes, on which the live model can be run.
+
+    ``hosts.avalanche.exemplars.Exemplars`` implements this protocol, and documents its members.
+    """
 
     has_new_classes: bool
     size: int
     by_nearest_mean: bool
 
     def shuffled(self) -> Iterator[MemoryBatch]: ...
-    def fixed(self, *, shared: bool = True) -> Iterator[MemoryBatch]: ...
-    def probes(self, count: int) -> Probes: ...
+    def fixed(self, *, sharded: bool = True) -> Iterator[MemoryBatch]: ...
+    def validation_set(self, count: int) -> ValidationSet: ...
     def accuracies(self, count: int) -> dict[str, float]: ...
     def new_rows(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True)
 class PathResult:
-    """What EOPC found. ``tensors`` are the model's new values, or None if it keeps its own."""
+    """The result of EOPC for one task.
+
+    Attributes:
+        tensors: the model's new parameters and buffers, or None if it keeps the trained ones.
+        path: the fitted path.
+        landscape: the measurements for the figures, if they were asked for.
+        metrics: the values to log, by their tags.
+        losses: the mean loss in each epoch of the fit.
+    """
 
     tensors: dict[str, Tensor] | None
     path: Path
     landscape: Landscape | None
-    values: dict[str, float]
+    metrics: dict[str, float]
     losses: list[float]
 
 
@@ -61,62 +76,86 @@ def connect(
     memory: Memory,
     settings: PathSettings,
     *,
-    trained: int,
-    plane_points: int | None,
+    trained_samples: int,
+    with_landscape: bool,
+    plane_points: int,
     progress: bool,
 ) -> PathResult:
-    """The model is left at the path's end. With ``plane_points`` at None, no landscape is measured.
+    """Run EOPC between the endpoints. The live model is left with its trained weights.
 
-    ``trained`` counts the samples that the experience trained on, each time.
+    Args:
+        endpoints: the model before and after the task.
+        memory: the exemplars to fit and validate on.
+        settings: the settings, some of which may be ``"auto"``.
+        trained_samples: the samples that the task trained on, over all its epochs, which sets the budget.
+        with_landscape: whether to measure the loss landscape around the path.
+        plane_points: the grid points on each side of that landscape's plane, or 0 for no plane.
+        progress: whether to show progress bars.
     """
     endpoints.convert_to_float32()
-    plan = budget.plan(settings, trained, _changed_share(endpoints), memory.size, memory.by_nearest_mean)
-    planned, landscape = _within(plan, settings, trained), None
-    before = memory.accuracies(plan.measured)
-    rows = _new_rows(memory, endpoints, planned)
+    changed_share = _changed_share(endpoints)
+    plan = budget.plan(settings, trained_samples, changed_share, memory.size, memory.by_nearest_mean)
+    planned = _affordable_settings(plan, settings, trained_samples)
+    accuracy_before = memory.accuracies(plan.accuracy_samples)
+    new_rows = _new_rows(memory, endpoints, planned)
     try:
-        probes = replace(memory.probes(max(plan.probes, 1)), old_exemplar_accuracy=before["old"])
-        selection = Selection(endpoints, rows, planned, probes, plan.places, progress)
+        validation = memory.validation_set(max(plan.validation_samples, 1))
+        validation = replace(validation, old_exemplar_accuracy=accuracy_before["old"])
+        selection = Selection(endpoints, new_rows, planned, validation, plan.candidates, progress)
         chosen = selection.choose_start()
-        if chosen.family == "curvature":
-            path: Path = InterpolationPath(endpoints, memory.fixed(shared=False))
-        else:
-            path = fitting.make_path(endpoints, chosen)
-        epochs, total = (
-            fitting.fit(path, endpoints, memory.shuffled, chosen),
-            fitting.total_epochs(path, chosen),
-        )
-        losses = list(tqdm(epochs, "EOPC", total, leave=False, unit="epoch", disable=not progress))
-        if plane_points is not None:
-            with private_randomness(0):
-                landscape = survey(path, endpoints, memory.fixed, 21, plane_points)
+        path, losses = _fit_path(endpoints, memory, chosen, progress)
+
+        landscape = None
+        if with_landscape:
+            with private_randomness(0):  # Plotting must not change the result.
+                landscape = measure_landscape(path, endpoints, memory.fixed, _CURVE_POINTS, plane_points)
+
         if planned.switch_point == "auto":
-            stop = selection.choose_stop(path)
-        elif settings.switch_point == "auto":
-            stop = 1.0
+            switch_point = selection.choose_switch_point(path)
+        elif settings.switch_point == "auto":  # The budget cannot pay for the choice.
+            switch_point = 1.0
             endpoints.load_end()
         else:
-            stop = chosen.switch
+            switch_point = chosen.switch
             fitting.load_ensemble(path, endpoints, chosen)
-        stays = stop == 1 and settings.switch_point == "auto"
-        after = before if stays else memory.accuracies(plan.measured)
-        tensors = None if stays else _live_values(endpoints)
+
+        if switch_point == 1 and settings.switch_point == "auto":
+            accuracy_after = accuracy_before
+            tensors = None
+        else:
+            accuracy_after = memory.accuracies(plan.accuracy_samples)
+            tensors = _copy_live_tensors(endpoints)
     finally:
         endpoints.load_end()
 
     change = 0.0 if tensors is None else _distance_from_end(endpoints, tensors)
-    values = {"switch_point": stop, "relative_weight_change": change / fitting.end_norm(endpoints)}
+    metrics = {"switch_point": switch_point, "relative_weight_change": change / fitting.end_norm(endpoints)}
     if settings.switch_point == "auto":
-        values |= {"memorised": float(selection.memorised), "probes": plan.probes}
-        values["ridge"] = float(selection.crosses_ridge)
+        metrics["memorised"] = float(selection.is_memorised)
+        metrics["probes"] = plan.validation_samples
+        metrics["ridge"] = float(selection.has_barrier)
     if settings.head_start == "auto":
-        values["head_starts_trained"] = float(chosen.head_start == "trained")
+        metrics["head_starts_trained"] = float(chosen.head_start == "trained")
     if settings.epochs == "auto":
-        values["epochs"] = plan.epochs
-    for side in before:
-        values[f"memory_accuracy_{side}_before"] = before[side]
-        values[f"memory_accuracy_{side}_after"] = after[side]
-    return PathResult(tensors, path, landscape, values, losses)
+        metrics["epochs"] = plan.epochs
+    for group in accuracy_before:
+        metrics[f"memory_accuracy_{group}_before"] = accuracy_before[group]
+        metrics[f"memory_accuracy_{group}_after"] = accuracy_after[group]
+    return PathResult(tensors, path, landscape, metrics, losses)
+
+
+def _fit_path(
+    endpoints: Endpoints, memory: Memory, settings: PathSettings, progress: bool
+) -> tuple[Path, list[float]]:
+    """Build and fit the path. Return it with the mean loss of each epoch."""
+    path: Path
+    if settings.family == "curvature":
+        path = InterpolationPath(endpoints, memory.fixed(sharded=False))
+    else:
+        path = fitting.make_path(endpoints, settings)
+    losses = fitting.fit(path, endpoints, memory.shuffled, settings)
+    epochs = fitting.total_epochs(path, settings)
+    return path, list(tqdm(losses, "EOPC", epochs, leave=False, unit="epoch", disable=not progress))
 
 
 def _changed_share(endpoints: Endpoints) -> float:
@@ -125,7 +164,7 @@ def _changed_share(endpoints: Endpoints) -> float:
     return sum(parameter.numel() for parameter in endpoints.parameters.values()) / count
 
 
-def _live_values(endpoints: Endpoints) -> dict[str, Tensor]:
+def _copy_live_tensors(endpoints: Endpoints) -> dict[str, Tensor]:
     live = endpoints.weights.tensors()
     return {name: live[name].detach().clone() for name in (*endpoints.parameters, *endpoints.buffers)}
 
@@ -135,22 +174,26 @@ def _distance_from_end(endpoints: Endpoints, tensors: Mapping[str, Tensor]) -> f
     return math.hypot(*(offset.norm().item() for offset in offsets))
 
 
-def _within(plan: budget.BudgetPlan, settings: PathSettings, trained: int) -> PathSettings:
-    """The settings that the plan can pay for."""
-    is_line = settings.epochs == "auto" and settings.is_fitted and not plan.epochs
-    settings = replace(settings, epochs=plan.epochs, family="line" if is_line else settings.family)
-    if plan.places:
+def _affordable_settings(
+    plan: budget.BudgetPlan, settings: PathSettings, trained_samples: int
+) -> PathSettings:
+    """Reduce the settings to what the plan pays for."""
+    if settings.epochs == "auto" and settings.is_fitted and not plan.epochs:
+        settings = replace(settings, family="line")
+    settings = replace(settings, epochs=plan.epochs)
+    if plan.candidates:
         return settings
     if settings.switch_point != "auto":
         return replace(settings, head_start="trained")
-    # An unchecked stop, even as late as 0.9, costs some strategies a point.
-    warnings.warn(_TOO_SHORT.format(trained=trained, budget=settings.budget), stacklevel=2)
+    # A switch point that was not validated, even one as late as 0.9, costs some strategies a point.
+    warnings.warn(_BUDGET_TOO_SMALL.format(samples=trained_samples, budget=settings.budget), stacklevel=2)
     return replace(settings, family="line", epochs=0, switch_point=1.0, head_start="previous")
 
 
 def _new_rows(memory: Memory, endpoints: Endpoints, settings: PathSettings) -> dict[str, Tensor]:
     if settings.head_start == "previous" or not memory.has_new_classes:
         return {}
-    if not (rows := memory.new_rows(endpoints.parameters)):
+    rows = memory.new_rows(endpoints.parameters)
+    if not rows:
         warnings.warn(_NO_NEW_ROWS, stacklevel=2)
     return rows

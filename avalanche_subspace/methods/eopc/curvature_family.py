@@ -17,7 +17,10 @@ from avalanche_subspace.paths.base import MemoryBatch, Path
 
 
 class InterpolationPath(Path):
-    """A path with nothing to fit. Its start has the old classes' curvature, and its end the new classes'."""
+    """The curvature-weighted interpolation as a ``Path``, which has no coefficients to fit.
+
+    The old classes' curvature is measured at the start, and the new classes' curvature at the end.
+    """
 
     def __init__(self, endpoints: Endpoints, memory: Iterable[MemoryBatch]) -> None:
         batches = list(memory)
@@ -29,12 +32,12 @@ class InterpolationPath(Path):
         self._interpolation = Interpolation(endpoints, old, new)
         self.coefficients = torch.zeros(0)
 
-    def point(self, at: float) -> Tensor:
-        tensors = self._interpolation.at(at)
+    def point(self, position: float) -> Tensor:
+        tensors = self._interpolation.at(position)
         return flatten(tensors[name] for name in self._names)
 
-    def tangent(self, at: float) -> Tensor:
-        return flatten(self._interpolation.derivative(at).values())
+    def tangent(self, position: float) -> Tensor:
+        return flatten(self._interpolation.derivative(position).values())
 
 
 def _curvature(endpoints: Endpoints, batches: list[MemoryBatch], *, of_old_classes: bool) -> BlockDiagonal:
@@ -44,6 +47,5 @@ def _curvature(endpoints: Endpoints, batches: list[MemoryBatch], *, of_old_class
 
     passes = [partial(logits, batch) for batch in batches if (batch.is_old == of_old_classes).any()]
     estimator = Estimator(endpoints.weights, rank=DEFAULT_RANK)
-    return estimator.measure_parameters(Passes(passes), endpoints.parameters).normalised_blocks(
-        endpoints.weights
-    )
+    measured = estimator.measure_parameters(Passes(passes), endpoints.parameters)
+    return measured.normalised_blocks(endpoints.weights)

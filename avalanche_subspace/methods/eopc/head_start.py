@@ -1,4 +1,4 @@
-"""The values that the new classes' rows of the head have at the start of the path."""
+"""Initialising the head's rows for the new classes at the start of the path."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,10 @@ def with_new_rows(
     rule: HeadStart,
     scale: float,
 ) -> dict[str, Tensor]:
-    """The ``previous`` model's tensors, with the ``rows`` (a mask for each parameter) set by this rule."""
+    """The ``previous`` model's tensors, with the new classes' rows initialised by ``rule``.
+
+    ``rows`` holds a mask of those rows for each parameter. ``PathSettings.head_start`` describes the rules.
+    """
     start = dict(previous)
     if rule == "previous":
         return start
@@ -25,13 +28,13 @@ def with_new_rows(
         if rule == "trained":
             start[name][mask] = trained
         elif trained.ndim > 1:
-            start[name][mask] = _drawn_like(trained, rule, scale)
+            start[name][mask] = _random_like(trained, rule, scale)
         elif name.endswith("bias"):  # Any other vector, such as a gain or a task token, stays as it was.
             start[name][mask] = 0
     return start
 
 
-def _drawn_like(rows: Tensor, rule: HeadStart, scale: float) -> Tensor:
+def _random_like(rows: Tensor, rule: HeadStart, scale: float) -> Tensor:
     if rule == "uniform":
         return rows.clone().uniform_(-scale, scale)
     fan_out = len(rows)

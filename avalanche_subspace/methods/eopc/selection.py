@@ -1,4 +1,9 @@
-"""Choose how the new head starts and where on the path to stop."""
+"""Choosing the new head's initialisation and the switch point on validation samples.
+
+Usually the choice with the best validation accuracy wins. That accuracy cannot rank the choices if a loss
+barrier lies on the straight line, or if the model has memorised the exemplars. Then a fixed list of switch
+points is tried in order, and validation only rejects those that cost too much accuracy.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +17,7 @@ from torch import Tensor
 from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import restored_randomness
 from avalanche_subspace.core.progress import with_progress
-from avalanche_subspace.methods.eopc.budget import PLACES
+from avalanche_subspace.methods.eopc.budget import ALL_CANDIDATES
 from avalanche_subspace.methods.eopc.head_start import with_new_rows
 from avalanche_subspace.paths import fitting
 from avalanche_subspace.paths.base import Path
@@ -20,25 +25,34 @@ from avalanche_subspace.paths.settings import SLOW_LR, HeadStart, PathSettings
 
 Option = TypeVar("Option")
 
-HEAD_STARTS: tuple[HeadStart, ...] = ("trained", "previous")
-# A model that gets fewer of its old exemplars right has not memorised them, let alone their probes.
+# A model with a lower accuracy on its old exemplars has not memorised them, let alone blends of them.
 MEMORISED_ACCURACY = 0.8
-# A ridge: halfway along the line, the old classes have less than this share of their score at its end.
-RIDGE_SCORE = 0.75
-# The shortest fit that is trusted to cross one, or to start from a random head.
-LONG_FIT = 5
-# Where the probes can only guard: the stops to prefer, and the score that one may cost.
-RANDOM_HEAD_STOPS, RANDOM_HEAD_ALLOWANCE = (0.75, 0.85, 0.9), 0.03
-EARLIEST, ALLOWANCE = 0.6, 0.015
-# The random head against the trained one. A larger one favours the old classes more.
-RANDOM_HEAD_SIZE = 1.25
+# There is a loss barrier if the old classes keep less than this share of their final accuracy at λ = 0.5.
+BARRIER_ACCURACY_RATIO = 0.75
+# The shortest fit that is trusted to get round a barrier, or to start from a random head.
+LONG_FIT_EPOCHS = 5
+# The switch points to try in order with a random head. These are the three that Wen et al. use.
+RANDOM_HEAD_SWITCH_POINTS = (0.75, 0.85, 0.9)
+# The most validation accuracy that one of them may cost.
+RANDOM_HEAD_MAX_COST = 0.03
+# The scale of the random rows relative to the trained ones. A larger one favours the old classes more.
+RANDOM_HEAD_SCALE = 1.25
+# Memorised exemplars hide what the old classes gain, so the candidates are tried in order from this one on.
+MEMORISED_MIN_SWITCH_POINT = 0.6
+# The most validation accuracy that one of those may cost.
+MEMORISED_MAX_COST = 0.015
 
 
 @dataclass(frozen=True)
-class Probes:
-    """``scores`` gives the live model's score on each of the same samples, at every call.
+class ValidationSet:
+    """A fixed set of samples on which the live model is scored.
 
-    A sample that it gets right scores its ``weight``, and any other 0.
+    Attributes:
+        scores: scores the live model on each sample: its ``weight`` if it is classified correctly, else 0.
+        is_old: whether each sample comes from an earlier task.
+        by_nearest_mean: whether the predictions come from the nearest class mean, and not from the head.
+        old_exemplar_accuracy: the trained model's accuracy on the old exemplars themselves.
+        weight: the weight of each sample, which makes all classes count equally.
     """
 
     scores: Callable[[], Tensor]
@@ -47,167 +61,219 @@ class Probes:
     old_exemplar_accuracy: float = 1.0
     weight: Tensor | float = 1.0
 
-    def shares(self, scores: Tensor) -> tuple[float, float]:
-        """What the old and the new classes add to the mean score."""
-        return (scores * self.is_old).mean().item(), (scores * ~self.is_old).mean().item()
+    def contributions(self, scores: Tensor) -> tuple[float, float]:
+        """The parts of the mean score that come from the old and from the new classes."""
+        old = (scores * self.is_old).mean().item()
+        new = (scores * ~self.is_old).mean().item()
+        return old, new
 
-    def favour_new(self, scores: Tensor) -> bool:
-        """Whether the new classes have the higher accuracy."""
-        (old, new), (all_old, all_new) = (
-            self.shares(scores),
-            self.shares(torch.ones_like(scores) * self.weight),
-        )
-        return new * all_old > old * all_new
+    def favours_new(self, scores: Tensor) -> bool:
+        """Whether the new classes have a higher accuracy than the old ones."""
+        old, new = self.contributions(scores)
+        perfect_old, perfect_new = self.contributions(torch.ones_like(scores) * self.weight)
+        return new * perfect_old > old * perfect_new
 
 
 class Selection:
-    """Settles what ``settings`` leaves at ``"auto"``. Only new classes use the ``rows``."""
+    """Resolves the settings that are ``"auto"``.
+
+    Call ``choose_start`` before the fit and ``choose_switch_point`` after it. ``new_rows`` holds, for each
+    parameter, a mask of the rows that only the new classes use.
+
+    Attributes:
+        has_barrier: whether the old classes lose much accuracy in the middle of the straight line.
+        is_memorised: whether the validation accuracy of the old classes is inflated by rehearsal.
+    """
 
     def __init__(
         self,
         endpoints: Endpoints,
-        rows: Mapping[str, Tensor],
+        new_rows: Mapping[str, Tensor],
         settings: PathSettings,
-        probes: Probes,
-        places: Sequence[float] = PLACES,
+        validation: ValidationSet,
+        candidates: Sequence[float] = ALL_CANDIDATES,
         progress: bool = False,
     ) -> None:
-        self._places, self._progress = places, progress
-        self._on_line: dict[float, Tensor] = {}
-        self._endpoints, self._rows, self._settings, self._probes = endpoints, rows, settings, probes
-        self._previous = dict(endpoints.start)
-        self._halfway: dict[tuple[HeadStart, float], Tensor] = {}
-        self._fits_long = settings.is_fitted and settings.epoch_count >= LONG_FIT
-        self.crosses_ridge = self._finds_ridge()
-        self.memorised = not self.crosses_ridge and self._finds_memorising()
-        self._is_random = self.crosses_ridge or (
-            self.memorised and self._fits_long and probes.favour_new(self._at_end)
+        self._endpoints = endpoints
+        self._new_rows = new_rows
+        self._settings = settings
+        self._validation = validation
+        self._candidates = candidates
+        self._progress = progress
+        self._previous_model = dict(endpoints.start)
+        # These caches save validation passes.
+        self._line_scores: dict[tuple[HeadStart, float], Tensor] = {}
+        self._path_scores: dict[float, Tensor] = {}
+
+        self._is_long_fit = settings.is_fitted and settings.epoch_count >= LONG_FIT_EPOCHS
+        self.has_barrier = self._detect_barrier()
+        self.is_memorised = not self.has_barrier and self._detect_memorisation()
+        self._uses_random_head = self.has_barrier or (
+            self.is_memorised and self._is_long_fit and validation.favours_new(self._end_scores)
         )
-        stops, earliest = (RANDOM_HEAD_STOPS, min(places)) if self._is_random else (places, EARLIEST)
-        self._stops = sorted(at for at in stops if at >= earliest)
+        if self._uses_random_head:
+            fallbacks = [point for point in RANDOM_HEAD_SWITCH_POINTS if point >= min(candidates)]
+        else:
+            fallbacks = [point for point in candidates if point >= MEMORISED_MIN_SWITCH_POINT]
+        # The switch points to try in order when validation cannot rank them.
+        self._fallbacks = sorted(fallbacks)
 
     @cached_property
-    def _at_end(self) -> Tensor:
-        self._endpoints.load_end()
-        return self._probes.scores()
-
-    def _finds_ridge(self) -> bool:
-        """Whether the straight line is too poor to say anything about the fitted path."""
-        probes = self._probes
-        if self._settings.switch_point != "auto" or not self._fits_long:
-            return False
-        self._start_head("trained")
-        self._endpoints.load_on_line(0.5)
-        self._halfway["trained", 0.5] = halfway = probes.scores()
-        return probes.shares(halfway)[0] < RIDGE_SCORE * probes.shares(self._at_end)[0]
-
-    @cached_property
-    def _at_start(self) -> Tensor:
-        self._start_head("trained")
+    def _start_scores(self) -> Tensor:
+        self._initialise_head("trained")
         self._endpoints.load_start()
-        return self._probes.scores()
+        return self._validation.scores()
 
-    def _finds_memorising(self) -> bool:
-        """Whether the probes hide what the old classes would gain from an earlier stop."""
-        probes, is_free = self._probes, self._settings.switch_point == "auto"
-        # The new classes' means take old probes from the start, which has not learned to keep them apart.
-        if not is_free or probes.by_nearest_mean or probes.old_exemplar_accuracy < MEMORISED_ACCURACY:
+    @cached_property
+    def _end_scores(self) -> Tensor:
+        self._endpoints.load_end()
+        return self._validation.scores()
+
+    def _scores_on_line(self, head: HeadStart, position: float) -> Tensor:
+        """Load and score a point of the straight line, whose start must already have this ``head``."""
+        self._endpoints.load_on_line(position)
+        if (head, position) not in self._line_scores:
+            self._line_scores[head, position] = self._validation.scores()
+        return self._line_scores[head, position]
+
+    def _detect_barrier(self) -> bool:
+        """Whether the straight line is too poor to say anything about the fitted path."""
+        if self._settings.switch_point != "auto" or not self._is_long_fit:
             return False
-        # Learning other classes does not improve the old ones. Rehearsal has taught their exemplars.
-        rise = (self._at_end - self._at_start) * probes.is_old
-        # Without a bias to the new classes, an early stop on a rise by chance would only cost them.
-        return rise.mean().item() > (0 if probes.favour_new(self._at_end) else standard_error(rise))
+        self._initialise_head("trained")
+        old_halfway, _ = self._validation.contributions(self._scores_on_line("trained", 0.5))
+        old_at_end, _ = self._validation.contributions(self._end_scores)
+        return old_halfway < BARRIER_ACCURACY_RATIO * old_at_end
+
+    def _detect_memorisation(self) -> bool:
+        """Whether validation hides what the old classes would gain from an earlier switch point."""
+        validation = self._validation
+        if self._settings.switch_point != "auto" or validation.old_exemplar_accuracy < MEMORISED_ACCURACY:
+            return False
+        # At the start, the new classes' means attract old samples, so a rise would prove nothing.
+        if validation.by_nearest_mean:
+            return False
+        # Learning other classes does not improve the old ones, so a rise comes from rehearsing the exemplars.
+        rise = (self._end_scores - self._start_scores) * validation.is_old
+        # Without a bias to the new classes, switching early on a rise by chance would only hurt them.
+        threshold = 0 if validation.favours_new(self._end_scores) else standard_error(rise)
+        return rise.mean().item() > threshold
 
     def choose_start(self) -> PathSettings:
-        """The settings of the fit. The path's start gets that head."""
-        if self._is_random:
-            return self._random_start()
-        # The line is a good start here, and what was chosen on it holds only near it.
-        chosen = self._guarded_start() if self.memorised else self._start_judged_on_line()
+        """Initialise the head at the start of the path, and return the settings for the fit."""
+        if self._uses_random_head:
+            return self._start_with_random_head()
+        chosen = self._start_without_search() if self.is_memorised else self._search_on_line()
+        # The line is a good initial path here, and what was chosen on it holds only near it.
         return replace(chosen, lr=SLOW_LR) if chosen.lr == "auto" else chosen
 
-    def _random_start(self) -> PathSettings:
-        """Wen et al.'s stop and random head. Their variance would swamp a linear head's trained rows."""
-        trained = [self._endpoints.end[name][mask] for name, mask in self._rows.items()]
+    def _start_with_random_head(self) -> PathSettings:
+        """Draw the new rows in scale with the trained ones. Wen et al.'s variance swamps a linear head."""
+        trained = [self._endpoints.end[name][mask] for name, mask in self._new_rows.items()]
         matrices = [rows.flatten() for rows in trained if rows.ndim > 1]
         if self._settings.head_start == "auto" and matrices:
-            size = RANDOM_HEAD_SIZE * torch.cat(matrices).square().mean().sqrt().item()
-            self._settings = replace(self._settings, head_start="normal", head_scale=size)
-        return self._guarded_start()
+            root_mean_square = torch.cat(matrices).square().mean().sqrt().item()
+            scale = RANDOM_HEAD_SCALE * root_mean_square
+            self._settings = replace(self._settings, head_start="normal", head_scale=scale)
+        return self._start_without_search()
 
-    def _guarded_start(self) -> PathSettings:
+    def _start_without_search(self) -> PathSettings:
         head = "trained" if self._settings.head_start == "auto" else self._settings.head_start
-        self._start_head(head)
-        return replace(self._settings, head_start=head, switch_point=self._stops[0])
+        self._initialise_head(head)
+        return replace(self._settings, head_start=head, switch_point=self._fallbacks[0])
 
-    def _start_judged_on_line(self) -> PathSettings:
-        settings, endpoints = self._settings, self._endpoints
-        heads = HEAD_STARTS[: 2 if self._rows else 1]
-        heads = heads if settings.head_start == "auto" else (settings.head_start,)
-        candidates = self._places if settings.switch_point == "auto" else (settings.switch_point,)
-        if len(heads) * len(candidates) == 1:
-            self._start_head(heads[0])
-            return replace(settings, head_start=heads[0], switch_point=candidates[0])
-        starts, scores = {}, {}
-        for head in heads:
-            self._start_head(head)
-            starts[head] = endpoints.start
-            for at in self._shown(candidates):
-                endpoints.load_on_line(at)
-                is_known = (head, at) in self._halfway
-                scores[head, at] = self._halfway[head, at] if is_known else self._probes.scores()
-        head, best = max(scores, key=lambda option: scores[option].mean().item())
-        endpoints.start = starts[head]
-        if settings.stays_on_line(settings.epoch_count):
-            self._on_line = {at: scores[head, at] for at in candidates}
-        return replace(settings, head_start=head, switch_point=best)
-
-    def choose_stop(self, path: Path) -> float:
-        """Give the model an average on the path, or else its end. Returns that λ."""
-
-        def load(at: float) -> None:
-            # The same noise again when the winner is loaded.
-            with restored_randomness():
-                fitting.load_ensemble(path, self._endpoints, replace(self._settings, switch_point=at))
-
-        def scores(at: float) -> Tensor:
-            if at in self._on_line:
-                return self._on_line[at]
-            load(at)
-            return self._probes.scores()
-
-        if self.crosses_ridge or self.memorised:
-            allowance = RANDOM_HEAD_ALLOWANCE if self._is_random else ALLOWANCE
-            best = next((at for at in self._shown(self._stops) if self._cost(scores(at)) <= allowance), None)
+    def _search_on_line(self) -> PathSettings:
+        """Choose the head and the switch point with the best validation accuracy on the straight line."""
+        settings = self._settings
+        heads: list[HeadStart]
+        if settings.head_start != "auto":
+            heads = [settings.head_start]
+        elif self._new_rows:
+            heads = ["trained", "previous"]
         else:
-            gains = [scores(at) - self._at_end for at in self._shown(self._places)]
-            best = clear_winner(self._places, gains)
+            heads = ["trained"]
+        candidates = self._candidates if settings.switch_point == "auto" else (settings.switch_point,)
+        if len(heads) == 1 and len(candidates) == 1:
+            self._initialise_head(heads[0])
+            return replace(settings, head_start=heads[0], switch_point=candidates[0])
+
+        starts = {}
+        scores = {}
+        for head in heads:
+            self._initialise_head(head)
+            starts[head] = self._endpoints.start
+            for position in self._with_progress(candidates):
+                scores[head, position] = self._scores_on_line(head, position)
+        best_head, best_position = max(scores, key=lambda option: scores[option].mean().item())
+        self._endpoints.start = starts[best_head]
+        if settings.stays_on_line(settings.epoch_count):
+            self._path_scores = {position: scores[best_head, position] for position in candidates}
+        return replace(settings, head_start=best_head, switch_point=best_position)
+
+    def choose_switch_point(self, path: Path) -> float:
+        """Choose λ* on the fitted path, load the average of the points around it, and return it.
+
+        If no candidate is good enough, the trained weights are loaded and the result is 1.
+        """
+        if self.has_barrier or self.is_memorised:
+            best = self._first_acceptable_fallback(path)
+        else:
+            gains = [
+                self._scores_on_path(path, position) - self._end_scores
+                for position in self._with_progress(self._candidates)
+            ]
+            best = clear_winner(self._candidates, gains)
         if best is None:
             self._endpoints.load_end()
             return 1.0
-        load(best)
+        self._load_ensemble(path, best)
         return best
 
-    def _cost(self, scores: Tensor) -> float:
-        """Memorised old classes get no credit for more than they scored at the start."""
-        shares = self._probes.shares
-        (old, new), (old_at_end, new_at_end) = shares(scores), shares(self._at_end)
-        old_cost = max(shares(self._at_start)[0] - old, 0) if self.memorised else old_at_end - old
+    def _first_acceptable_fallback(self, path: Path) -> float | None:
+        max_cost = RANDOM_HEAD_MAX_COST if self._uses_random_head else MEMORISED_MAX_COST
+        for position in self._with_progress(self._fallbacks):
+            if self._accuracy_cost(self._scores_on_path(path, position)) <= max_cost:
+                return position
+        return None
+
+    def _accuracy_cost(self, scores: Tensor) -> float:
+        """The validation accuracy that is lost against the trained model."""
+        old, new = self._validation.contributions(scores)
+        old_at_end, new_at_end = self._validation.contributions(self._end_scores)
+        if self.is_memorised:
+            # Memorised old classes get no credit for more than they scored at the start.
+            old_at_start, _ = self._validation.contributions(self._start_scores)
+            old_cost = max(old_at_start - old, 0)
+        else:
+            old_cost = old_at_end - old
         return new_at_end - new + old_cost
 
-    def _shown(self, places: Iterable[Option]) -> Iterable[Option]:
-        return with_progress(places, "EOPC probes", self._progress)
+    def _scores_on_path(self, path: Path, position: float) -> Tensor:
+        if position in self._path_scores:
+            return self._path_scores[position]
+        self._load_ensemble(path, position)
+        return self._validation.scores()
 
-    def _start_head(self, rule: HeadStart) -> None:
-        scale = self._settings.head_scale
-        self._endpoints.start = with_new_rows(self._previous, self._endpoints, self._rows, rule, scale)
+    def _load_ensemble(self, path: Path, position: float) -> None:
+        # The winner must be loaded with the same noise that it was scored with.
+        with restored_randomness():
+            fitting.load_ensemble(path, self._endpoints, replace(self._settings, switch_point=position))
+
+    def _initialise_head(self, rule: HeadStart) -> None:
+        self._endpoints.start = with_new_rows(
+            self._previous_model, self._endpoints, self._new_rows, rule, self._settings.head_scale
+        )
+
+    def _with_progress(self, positions: Iterable[float]) -> Iterable[float]:
+        return with_progress(positions, "EOPC validation", self._progress)
 
 
 def clear_winner(options: Sequence[Option], gains: Sequence[Tensor]) -> Option | None:
-    """The one with the largest mean gain, if that is more than its standard error."""
+    """The option with the largest mean gain, or None if that gain is within its standard error."""
     option, gain = max(zip(options, gains, strict=True), key=lambda pair: pair[1].mean().item())
     return option if gain.mean() > standard_error(gain) else None
 
 
 def standard_error(values: Tensor) -> float:
+    """The standard error of the mean of ``values``."""
     return values.std().item() / math.sqrt(len(values))
