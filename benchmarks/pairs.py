@@ -31,19 +31,20 @@ from avalanche_subspace.hosts.avalanche.replay import find_memory
 from avalanche_subspace.paths.base import Path as WeightPath
 
 CPU = torch.device("cpu")
+# The share of the training data that is held out, so that no study looks at the test data.
 VALIDATION = 0.1
-PLACES = [step / 10 for step in range(11)]
-STOP = "EOPC/switch_point"
+POSITIONS = [step / 10 for step in range(11)]
+SWITCH_POINT_TAG = "EOPC/switch_point"
 
 
 def settings(config: str, method: str, *overrides: str) -> Settings:
-    return checked_settings(
-        load_config(find_config(config), parse_overrides(overrides)).settings(method), method
-    )
+    """The settings of one method of a shipped config, with overrides of the form KEY=VALUE."""
+    loaded = load_config(find_config(config), parse_overrides(overrides))
+    return checked_settings(loaded.settings(method), method)
 
 
 def samples(experiences: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """All their inputs, without augmentation, and labels."""
+    """All the inputs and labels of these experiences, without augmentation."""
     parts = [read_batch(e.dataset.eval(), torch.arange(len(e.dataset)))[:2] for e in experiences]
     x, y = map(torch.cat, zip(*parts, strict=True))
     return x, y
@@ -51,7 +52,7 @@ def samples(experiences: Sequence[Any]) -> tuple[Tensor, Tensor]:
 
 @dataclass
 class Pair:
-    """``strategy`` has just trained on experience ``index``, from the weights ``earlier``."""
+    """Two successive models: the weights ``earlier``, and ``strategy`` after experience ``index``."""
 
     strategy: Any
     earlier: dict[str, Tensor]
@@ -67,14 +68,14 @@ class Pair:
         return sorted({c for e in self.streams.train[: self.index] for c in e.classes_in_this_experience})
 
     @cached_property
-    def trained(self) -> int:
-        """The samples of the training, about: each epoch has the new ones and the memory."""
+    def trained_samples(self) -> int:
+        """Roughly the samples that the experience trained on: its own and the memory, in every epoch."""
         memory = find_memory(self.strategy)()
         return self.strategy.train_epochs * (len(self.streams.train[self.index].dataset) + len(memory))
 
     @torch.no_grad()
     def accuracy(self) -> dict[str, float]:
-        """Of the live model, on the held-out samples of the classes seen."""
+        """The live model's accuracy on the held-out samples of the classes seen."""
         x, y = self.held_out
         with evaluation_mode(self.strategy.model):
             hits = torch.cat([self.strategy.model(part).argmax(dim=1) for part in x.split(256)]) == y
@@ -84,13 +85,14 @@ class Pair:
 
     @contextmanager
     def after(self, plugin: EOPCPlugin) -> Iterator[None]:
-        """Within it, the model has the weights that ``plugin`` would have left."""
-        strategy, weights = self.strategy, copy.deepcopy(self.strategy.model.state_dict())
+        """Run ``plugin`` as at the end of the experience, and restore the trained weights on exit."""
+        strategy = self.strategy
+        weights = copy.deepcopy(self.strategy.model.state_dict())
         plugin._load(
             {
                 "seen": [(0, label) for label in self.old_classes],
                 "start": self.earlier,
-                "trained": self.trained,
+                "trained": self.trained_samples,
             }
         )
         strategy.experience = self.streams.train[self.index]
@@ -101,37 +103,43 @@ class Pair:
             yield
         finally:
             strategy.model.load_state_dict(weights)
-            strategy.experience, strategy.clock.train_exp_counter = None, self.index + 1
+            strategy.experience = None
+            strategy.clock.train_exp_counter = self.index + 1
 
     def outcome(self, **options: Any) -> dict[str, float]:
-        """What EOPC with these settings gives, costs and learns."""
-        plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
+        """Run EOPC with these settings, and report its accuracy, time, coefficient count and switch point."""
+        plugin = EOPCPlugin(progress=False, **options)
+        started = time.perf_counter()
         with self.after(plugin):
             cost = {"seconds": time.perf_counter() - started, "learned": plugin.path.coefficients.numel()}
-            return self.accuracy() | cost | {"stop": self.strategy.evaluator.last_metric_results[STOP]}
+            switch_point = self.strategy.evaluator.last_metric_results[SWITCH_POINT_TAG]
+            return self.accuracy() | cost | {"stop": switch_point}
 
     def along(self, path: WeightPath) -> dict[str, list[float]]:
-        """The accuracies at ``PLACES``."""
-        endpoints, rows = Endpoints(Weights(self.strategy.model), start=self.earlier), []
-        for at in PLACES:
-            endpoints.load_point(path.point(at), at)
+        """The accuracies at each of ``POSITIONS`` on the path."""
+        endpoints = Endpoints(Weights(self.strategy.model), start=self.earlier)
+        rows = []
+        for position in POSITIONS:
+            endpoints.load_point(path.point(position), position)
             rows.append(self.accuracy())
         endpoints.load_end()
         return {group: [row[group] for row in rows] for group in rows[0]}
 
 
-class _Start(SupervisedPlugin):
-    """Sees the model once its head has grown."""
+class _StartRecorder(SupervisedPlugin):
+    """Records the weights at the start of an experience, once the head has grown."""
 
     def before_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self.weights = snapshot(Weights(strategy.model))
 
 
 def pairs(method: Settings, count: int, folder: Path | None = None) -> Iterator[Pair]:
-    """The first ``count`` pairs of seed 0. Those in ``folder`` are reused, and new ones are put there."""
-    streams, logger = build_streams(method.benchmark, VALIDATION), BaseLogger()
+    """Train with seed 0 and yield the first ``count`` pairs. ``folder`` caches them between calls."""
+    streams = build_streams(method.benchmark, VALIDATION)
+    logger = BaseLogger()
     torch.manual_seed(0)
-    strategy, start = build_strategy(method, CPU, logger), _Start()
+    strategy = build_strategy(method, CPU, logger)
+    start = _StartRecorder()
     for index, experience in enumerate(streams.train[: count + 1]):
         if folder and (folder / f"{index}-end.pt").exists():
             strategy, _ = checkpoint.load(folder / f"{index}-end.pt", streams, logger, CPU)
@@ -146,7 +154,7 @@ def pairs(method: Settings, count: int, folder: Path | None = None) -> Iterator[
                 torch.save(start.weights, folder / f"{index}-start.pt")
                 checkpoint.save(folder / f"{index}-end.pt", strategy, checkpoint.Progress(), streams, logger)
         if index:
-            # What a study draws must not change the next pair.
+            # The random numbers that a study draws must not change the next pair.
             with torch.random.fork_rng():
                 yield Pair(strategy, start.weights, streams, index)
 
@@ -156,7 +164,7 @@ def podnet_pairs(count: int) -> Iterator[Pair]:
 
 
 def compare(source: Iterable[Pair], variants: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Each variant of EOPC on each pair, beside the strategy's own model."""
+    """Run each variant of EOPC on each pair, and compare it with the strategy's own model."""
     rows: dict[str, list[dict[str, float]]] = {name: [] for name in ("no EOPC", *variants)}
     for pair in source:
         rows["no EOPC"].append(pair.accuracy())

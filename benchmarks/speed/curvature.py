@@ -1,8 +1,8 @@
-"""The tracker beside other ways to keep a Hessian's top subspace current. Run it on an idle machine.
+"""Time the tracker against other eigensolvers at keeping a Hessian's top subspace current during training.
 
 python -m benchmarks.speed.curvature [mlp] [cnn] [interval] [--output DIR]
 
-It needs Linux, for peak memory, and the extra [peers].
+Run it on an idle machine. It needs Linux, for peak memory, and the extra [peers].
 """
 
 import copy
@@ -31,13 +31,26 @@ from avalanche_subspace.hosts.avalanche.batches import read_batch
 from avalanche_subspace.models import CNN, MLP
 from benchmarks.common import measured, run_studies, seconds
 
-K, SAMPLES, BATCH, EPOCHS = 10, 2000, 128, 5
+# The eigenpairs and the samples of one solve, which are the package's defaults.
+K = 10
+SAMPLES = 2000
+# The training of each task.
+BATCH = 128
+EPOCHS = 5
+# The reference solve has ten times the samples, so that its own sampling error is small.
 REFERENCE_SAMPLES = 20_000
 
 
 @dataclass
 class Problem:
-    """Two tasks in a row. With task heads, the head starts afresh and is not in the Hessian."""
+    """A model and two tasks that it learns in turn. The Hessian is that of the second task.
+
+    Attributes:
+        task_heads: whether the head is reinitialised for each task, and left out of the Hessian.
+        checked_steps: the steps at which the tracker's basis is compared with a reference solve.
+        peer_steps: the steps at which the other solvers run too.
+        peer_batch: the batch size of the other solvers.
+    """
 
     model: Any
     tasks: list[Any]
@@ -48,7 +61,8 @@ class Problem:
     peer_batch: int = SAMPLES
 
     def parameters(self) -> dict[str, Tensor]:
-        return dict((self.model.features if self.task_heads else self.model).named_parameters())
+        module = self.model.features if self.task_heads else self.model
+        return dict(module.named_parameters())
 
     def sampler(self, samples: int, seed: int) -> HessianSampler:
         return HessianSampler(
@@ -61,7 +75,7 @@ class Problem:
         )
 
     def train(self, task: int) -> Iterator[Callable[[], None]]:
-        """Yields each plain SGD step of a task, for the caller to take."""
+        """Yield each SGD step of a task as a function, which the caller must call."""
         optimizer = torch.optim.SGD(self.model.parameters(), lr=self.lr)
         if self.task_heads:
             self.model.classifier.reset_parameters()
@@ -79,18 +93,33 @@ class Problem:
 def permuted_mnist(width: int = 100) -> Problem:
     stream = PermutedMNIST(2, seed=0, train_transform=None, eval_transform=None).train_stream
     steps = [0, 1, 3, 6, 10, 15, 22, 30, 45, 60, 90, 130, 200, 300, 450, 700, 1000, 1400, 1800, 2300]
-    return Problem(MLP(width=width), [e.dataset for e in stream], 0.01, False, steps, [10, 200, 1400])
+    return Problem(
+        MLP(width=width),
+        [e.dataset for e in stream],
+        lr=0.01,
+        task_heads=False,
+        checked_steps=steps,
+        peer_steps=[10, 200, 1400],
+    )
 
 
 def split_cifar100() -> Problem:
     stream = SplitCIFAR100(10, seed=0, class_ids_from_zero_in_each_exp=True).train_stream
-    return Problem(CNN(), [e.dataset for e in stream[:2]], 0.001, True, [0, 10, 60, 190], [60], 100)
+    return Problem(
+        CNN(),
+        [e.dataset for e in stream[:2]],
+        lr=0.001,
+        task_heads=True,
+        checked_steps=[0, 10, 60, 190],
+        peer_steps=[60],
+        peer_batch=100,
+    )
 
 
-def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
-    """Solves on 2,000 samples, each giving k rows. LOBPCG starts from the ``previous`` step's basis."""
+def other_solvers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
+    """The other solvers, each of which returns K eigenvectors. LOBPCG starts from ``previous``."""
     x, y, *_ = read_batch(problem.tasks[1], torch.randperm(len(problem.tasks[1]))[:SAMPLES])
-    # On the CNN, small channels-last batches make the peers four times as fast as one plain batch does.
+    # On the CNN, small channels-last batches make these solvers four times as fast as one plain batch does.
     x = x.contiguous(memory_format=torch.channels_last)
     batches = list(zip(x.split(problem.peer_batch), y.split(problem.peer_batch), strict=True))
     model = copy.deepcopy(problem.model).to(memory_format=torch.contiguous_format)
@@ -139,7 +168,7 @@ def peers(problem: Problem, previous: Subspace) -> dict[str, Callable[[], Any]]:
     }
 
 
-def converged(problem: Problem, samples: int, seed: int) -> Subspace:
+def converged_solve(problem: Problem, samples: int, seed: int) -> Subspace:
     sampler = problem.sampler(samples, seed)
     return krylov.solve(
         sampler.fixed(), K, tolerance=0.01, max_products=500, generator=sampler.generator
@@ -147,59 +176,69 @@ def converged(problem: Problem, samples: int, seed: int) -> Subspace:
 
 
 def compare(problem: Problem) -> dict[str, Any]:
-    """Along plain SGD's path through the second task, from its first step."""
+    """Measure each solver's time, memory and accuracy while plain SGD trains on the second task."""
     for step in problem.train(0):
         step()
-    tracker, sampler = Tracker(), problem.sampler(SAMPLES, 0)
+    tracker = Tracker()
+    sampler = problem.sampler(SAMPLES, 0)
     track = partial(tracker.solve, sampler, K)
-    stops, trials, tracking, training = {}, {}, [], []
-    basis, megabytes = None, 0.0
+    snapshots = {}
+    trials = {}
+    tracking_seconds = []
+    training_seconds = []
+    basis = None
+    megabytes = 0.0
     for index, step in enumerate(problem.train(1)):
         previous = basis
         if previous is None:
             basis, first_seconds, megabytes = measured(track)
-            tracking.append(first_seconds)
+            tracking_seconds.append(first_seconds)
         else:
             started = time.perf_counter()
             basis = track()
-            tracking.append(time.perf_counter() - started)
+            tracking_seconds.append(time.perf_counter() - started)
         if index in problem.checked_steps:
-            stops[index] = copy.deepcopy(problem.model.state_dict()), basis
-        for name, solve in peers(problem, previous).items() if index in problem.peer_steps else ():
-            rows, time_taken, peak = measured(solve)
-            print(f"step {index}, {name}: {time_taken:.1f} s", file=sys.stderr)
-            trials.setdefault(name, []).append((time_taken, peak, torch.as_tensor(rows).float()))
-        training.append(seconds(step))
+            snapshots[index] = copy.deepcopy(problem.model.state_dict()), basis
+        if index in problem.peer_steps:
+            for name, solve in other_solvers(problem, previous).items():
+                rows, time_taken, peak = measured(solve)
+                print(f"step {index}, {name}: {time_taken:.1f} s", file=sys.stderr)
+                trials.setdefault(name, []).append((time_taken, peak, torch.as_tensor(rows).float()))
+        training_seconds.append(seconds(step))
     print("Nothing more is timed in this study.", file=sys.stderr)
 
-    checks, truths = [], {}
-    for index, (weights, basis) in stops.items():
+    checks = []
+    references = {}
+    for index, (weights, basis) in snapshots.items():
         problem.model.load_state_dict(weights)
-        truths[index] = truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
+        reference = converged_solve(problem, REFERENCE_SAMPLES, 1000 + index)
+        references[index] = reference
         checks.append(
             {
                 "step": index,
-                "tracker_overlap": basis.overlap(truth),
-                "fresh_solve_overlap": converged(problem, SAMPLES, 5000 + index).overlap(truth),
-                "tracker_eigenvalue_error": (basis.values / truth.values - 1).abs().mean().item(),
+                "tracker_overlap": basis.overlap(reference),
+                "fresh_solve_overlap": converged_solve(problem, SAMPLES, 5000 + index).overlap(reference),
+                "tracker_eigenvalue_error": (basis.values / reference.values - 1).abs().mean().item(),
             }
         )
         print(checks[-1], file=sys.stderr)
 
-    ours = [(fmean(tracking), megabytes, stops[index][1].vectors) for index in problem.peer_steps]
+    ours = [(fmean(tracking_seconds), megabytes, snapshots[index][1].vectors) for index in problem.peer_steps]
     solvers = {}
     for name, runs in ({"tracker": ours} | trials).items():
         times, peaks, bases = zip(*runs, strict=True)
-        pairs = zip(bases, (truths[index] for index in problem.peer_steps), strict=True)
+        pairs = zip(bases, (references[index] for index in problem.peer_steps), strict=True)
         solvers[name] = {
             "seconds_a_step": fmean(times),
-            "in_sgd_steps": fmean(times) / fmean(training),
-            "times_the_tracker": fmean(times) / fmean(tracking),
+            "in_sgd_steps": fmean(times) / fmean(training_seconds),
+            "times_the_tracker": fmean(times) / fmean(tracking_seconds),
             "peak_megabytes": fmean(peaks),
-            "overlap": fmean(Subspace(rows, truth.values).overlap(truth) for rows, truth in pairs),
+            "overlap": fmean(
+                Subspace(rows, reference.values).overlap(reference) for rows, reference in pairs
+            ),
         }
     return {
-        "sgd_step_seconds": fmean(training),
+        "sgd_step_seconds": fmean(training_seconds),
         "solvers": solvers,
         "means": {key: fmean(check[key] for check in checks) for key in list(checks[0])[1:]},
         "checks": checks,
@@ -207,36 +246,41 @@ def compare(problem: Problem) -> dict[str, Any]:
 
 
 def interval(every: int = 16) -> dict[str, Any]:
-    """The tracker beside a fresh solve with hessian-eigenthings' defaults every few steps, on the MLP.
+    """Compare the tracker on the MLP with a fresh solve by hessian-eigenthings' defaults every few steps.
 
     Only the solves that serve a checked step are made. Those steps cover every age of a basis evenly.
     """
-    problem, tracker = permuted_mnist(), Tracker()
-    checked = [
-        every * solve + age
-        for age, solve in zip(range(1, every, 2), (0, 1, 2, 5, 12, 28, 62, 112), strict=True)
-    ]
+    problem = permuted_mnist()
+    tracker = Tracker()
+    solve_steps = [every * number for number in (0, 1, 2, 5, 12, 28, 62, 112)]
+    ages = range(1, every, 2)
+    checked = [solve_step + age for solve_step, age in zip(solve_steps, ages, strict=True)]
     for step in problem.train(0):
         step()
-    sampler, stops, tracking, solving = problem.sampler(SAMPLES, 0), {}, [], []
+    sampler = problem.sampler(SAMPLES, 0)
+    snapshots = {}
+    tracking_seconds = []
+    solving_seconds = []
     for index, step in enumerate(problem.train(1)):
         started = time.perf_counter()
         basis = tracker.solve(sampler, K)
-        tracking.append(time.perf_counter() - started)
-        if index in (each - each % every for each in checked):
-            rows, time_taken, _ = measured(peers(problem, basis)["hessian-eigenthings, defaults"])
-            solving.append(time_taken)
+        tracking_seconds.append(time.perf_counter() - started)
+        if index in solve_steps:
+            rows, time_taken, _ = measured(other_solvers(problem, basis)["hessian-eigenthings, defaults"])
+            solving_seconds.append(time_taken)
         if index in checked:
-            stops[index] = copy.deepcopy(problem.model.state_dict()), basis, Subspace(rows, basis.values)
+            snapshots[index] = copy.deepcopy(problem.model.state_dict()), basis, Subspace(rows, basis.values)
         step()
     print("Nothing more is timed in this study.", file=sys.stderr)
     checks = []
-    for index, (weights, tracked, solved) in stops.items():
+    for index, (weights, tracked, solved) in snapshots.items():
         problem.model.load_state_dict(weights)
-        truth = converged(problem, REFERENCE_SAMPLES, 1000 + index)
-        checks.append({"step": index, "tracker": tracked.overlap(truth), "solves": solved.overlap(truth)})
+        reference = converged_solve(problem, REFERENCE_SAMPLES, 1000 + index)
+        checks.append(
+            {"step": index, "tracker": tracked.overlap(reference), "solves": solved.overlap(reference)}
+        )
     return {
-        "seconds_a_step": {"tracker": fmean(tracking), "solves": fmean(solving) / every},
+        "seconds_a_step": {"tracker": fmean(tracking_seconds), "solves": fmean(solving_seconds) / every},
         "overlap": {key: fmean(check[key] for check in checks) for key in ("tracker", "solves")},
         "checks": checks,
     }

@@ -1,9 +1,9 @@
-"""PODNet's epoch beside stock Avalanche's, our path fit beside the published one, and the default's cost.
+"""Timings of PODNet's epoch against stock Avalanche, of our path fit against the published one, and of EOPC.
 
 python -m benchmarks.speed.eopc [epoch] [fit] [cost] [--output DIR] [--threads N]
 
-Run it when idle. PODNet has the network and protocol of cifar100_podnet_cpu. The first call of fit trains
-its model pairs, in runs/pairs.
+Run it on an idle machine. PODNet has the network and protocol of cifar100_podnet_cpu. The first run of the
+study `fit` trains its pairs of models, and saves them in runs/pairs.
 """
 
 from collections.abc import Iterable
@@ -30,7 +30,8 @@ def epoch() -> dict[str, float]:
     """Seconds for an epoch of the second experience, with its teacher and memory: the median of three."""
     podnet = settings("cifar100_podnet_cpu", "podnet")
     first, second = build_streams(podnet.benchmark, 0).train[:2]
-    ours, stock = (build_strategy(podnet, CPU, BaseLogger()) for _ in range(2))
+    ours = build_strategy(podnet, CPU, BaseLogger())
+    stock = build_strategy(podnet, CPU, BaseLogger())
     stock.mixed_precision = False
     stock.model.to(memory_format=torch.contiguous_format)
     stock.make_train_dataloader = partial(SupervisedTemplate.make_train_dataloader, stock)
@@ -44,22 +45,26 @@ def epoch() -> dict[str, float]:
 
 
 def fit() -> dict[str, Any]:
-    """Only the schedule differs. Accuracy is on the held-out training images of all classes seen."""
+    """Time our short fit against the published one, from which it differs only in its schedule.
+
+    Accuracy is measured on the held-out training images of all classes seen.
+    """
     default = {"epochs": 3, "switch_point": 0.75, "head_start": "trained"}
     published = default | {"epochs": 20, "points": 10, "sampling": "grid", "lr": 0.1}
     results = compare(podnet_pairs(3), {"default": default, "published": published})
-    return {
-        "ratio": results["means"]["published"]["seconds"] / results["means"]["default"]["seconds"]
-    } | results
+    means = results["means"]
+    return {"ratio": means["published"]["seconds"] / means["default"]["seconds"]} | results
 
 
 class TimedEOPC(EOPCPlugin):
+    """An ``EOPCPlugin`` that records in ``seconds`` how long it took after the latest experience."""
+
     def after_training_exp(self, strategy: Any, **kwargs: Any) -> None:
         self.seconds = seconds(partial(super().after_training_exp, strategy, **kwargs))
 
 
 def cost_in(experience: Any, strategy: Any, plugin: TimedEOPC) -> dict[str, float]:
-    """Seconds for training on it and for the plugin, and what the budget paid for."""
+    """Train on the experience. Return the seconds of training and of EOPC, and what the budget paid for."""
     training = seconds(partial(strategy.train, experience)) - plugin.seconds
     costs = {"training": training, "eopc": plugin.seconds, "ratio": plugin.seconds / training}
     logged = strategy.evaluator.last_metric_results
@@ -67,6 +72,7 @@ def cost_in(experience: Any, strategy: Any, plugin: TimedEOPC) -> dict[str, floa
 
 
 def median_cost(runs: Iterable[dict[str, float]]) -> dict[str, float]:
+    """The run with the median ratio of EOPC's time to the training's."""
     ordered = sorted(runs, key=itemgetter("ratio"))
     return ordered[len(ordered) // 2]
 
@@ -74,7 +80,8 @@ def median_cost(runs: Iterable[dict[str, float]]) -> dict[str, float]:
 def _second_experience(method: Settings, epochs: int) -> dict[str, float]:
     first, second = build_streams(method.benchmark, 0).train[:2]
     strategy = build_strategy(method, CPU, BaseLogger())
-    strategy.plugins.append(plugin := TimedEOPC(progress=False))
+    plugin = TimedEOPC(progress=False)
+    strategy.plugins.append(plugin)
     with whole_batch_loading():
         strategy.train(first)
         strategy.train_epochs = epochs
@@ -82,9 +89,10 @@ def _second_experience(method: Settings, epochs: int) -> dict[str, float]:
 
 
 def cost() -> dict[str, Any]:
-    """EOPCPlugin() against the training. The MLP's figures are the median of five runs.
+    """Time the default EOPCPlugin against the training. The MLP's figures are the median of five runs.
 
-    Its share is largest where the fit first has all its epochs: after 3 of the MLP's, and 32 of PODNet's.
+    EOPC's share is largest at the shortest training that pays for all its epochs. That is 3 epochs for the
+    MLP, and 32 for PODNet.
     """
     mlp = settings("split_mnist_eopc", "replay")
     podnet = settings("cifar100_podnet_cpu", "podnet", "training.first_epochs=1")

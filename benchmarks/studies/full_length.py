@@ -1,4 +1,4 @@
-"""Studies of the models that a full-length run has kept in FOLDER, as keeping.py does.
+"""Studies of the models of a full-length run, which keeping.py has saved in FOLDER.
 
 python -m benchmarks.studies.full_length accuracy FOLDER --output FILE
     writes the accuracy on each experience before EOPC, after it, and with the Gaussian head on those weights.
@@ -47,7 +47,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class KeptPODNet(PODNet):
-    """In place of training, it takes the weights and the exemplars that a run went on with."""
+    """A PODNet that does not train, but loads each step's final weights and exemplars from a saved run."""
 
     def __init__(self, *, folder: Path, **kwargs: Any) -> None:
         super().__init__(**kwargs | {"train_epochs": 1, "first_epochs": 1, "finetune_epochs": 0})
@@ -58,14 +58,14 @@ class KeptPODNet(PODNet):
         self.model.load_state_dict(self.model.state_dict() | self._kept["final"])
 
     def _herd(self) -> None:
-        self._take("exemplars")
+        self._load_exemplars("exemplars")
 
     def _end_experience(self, **kwargs: Any) -> None:
         super()._end_experience(**kwargs)
-        self._take("final_exemplars")
+        self._load_exemplars("final_exemplars")
         del self._kept
 
-    def _take(self, key: str) -> None:
+    def _load_exemplars(self, key: str) -> None:
         self._exemplars = [
             (data, picks) for (data, _), picks in zip(self._exemplars, self._kept[key], strict=True)
         ]
@@ -76,22 +76,27 @@ def kept_steps(folder: Path) -> range:
 
 
 @torch.no_grad()
-def hits(strategy: Any, x: Tensor, y: Tensor) -> Tensor:
-    with evaluation_mode(model := strategy.model):
-        return torch.cat([model(part.to(strategy.device)) for part in x.split(250)]).argmax(dim=1).cpu() == y
+def is_correct(strategy: Any, x: Tensor, y: Tensor) -> Tensor:
+    with evaluation_mode(strategy.model):
+        logits = torch.cat([strategy.model(part.to(strategy.device)) for part in x.split(250)])
+    return logits.argmax(dim=1).cpu() == y
 
 
 def accuracies(strategy: Any, experiences: Sequence[Any]) -> dict[str, Any]:
-    each = [hits(strategy, *pairs.samples([experience])).double() for experience in experiences]
+    each = [is_correct(strategy, *pairs.samples([experience])).double() for experience in experiences]
     return {"seen": torch.cat(each).mean().item(), "experiences": [part.mean().item() for part in each]}
 
 
 def accuracy_rows(method: Settings, streams: Streams, folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield each step's accuracies before EOPC, after it, and with the Gaussian head."""
     kind = {"type": f"{__package__}.full_length.KeptPODNet", "folder": folder}
-    device, head = choose_device("auto", 0), [{"type": "GaussianHeadPlugin"}]
+    device = choose_device("auto", 0)
+    head = [{"type": "GaussianHeadPlugin"}]
     gaussian = build_strategy(method.but(strategy=method.strategy | kind, plugins=head), device, BaseLogger())
     for step in kept_steps(folder):
-        file, seen, row = folder / f"step-{step}.pt", streams.test[: step + 1], dict[str, Any](step=step)
+        file = folder / f"step-{step}.pt"
+        seen = streams.test[: step + 1]
+        row: dict[str, Any] = {"step": step}
         plain = kept_pair(method, streams, file).strategy
         row["before_eopc"] = accuracies(plain, seen)
         plain.model.load_state_dict(torch.load(file)["final"])
@@ -102,9 +107,10 @@ def accuracy_rows(method: Settings, streams: Streams, folder: Path) -> Iterator[
 
 
 def kept_pair(method: Settings, streams: Streams, file: Path) -> pairs.Pair:
-    """The strategy as it was in that step, just before its plugins acted."""
+    """Rebuild the strategy as it was in the step saved in ``file``, just before its plugins acted."""
     device = choose_device("auto", 0)
-    kept, strategy = torch.load(file, map_location=device), build_strategy(method, device, BaseLogger())
+    kept = torch.load(file, map_location=device)
+    strategy = build_strategy(method, device, BaseLogger())
     for experience, picks in zip(streams.train, kept["exemplars"], strict=False):
         avalanche_model_adaptation(strategy.model, experience)
         strategy._exemplars.append((experience.dataset, picks))
@@ -114,33 +120,39 @@ def kept_pair(method: Settings, streams: Streams, file: Path) -> pairs.Pair:
 
 
 def by_halves(pair: pairs.Pair) -> dict[str, float]:
-    """The old and the new classes are those of the second half."""
+    """The accuracy on each half of the test images, and on the second half's old and new classes."""
     x, y = pair.held_out
-    right, members = hits(pair.strategy, x, y), y[:, None] == y.unique()
-    second, old = members.cumsum(dim=0)[members] % 2 == 0, torch.isin(y, torch.tensor(pair.old_classes))
+    correct = is_correct(pair.strategy, x, y)
+    membership = y[:, None] == y.unique()
+    number_in_class = membership.cumsum(dim=0)[membership]
+    second = number_in_class % 2 == 0
+    old = torch.isin(y, torch.tensor(pair.old_classes))
     groups = {"first_half": ~second, "second_half": second, "old": second & old, "new": second & ~old}
-    return {name: round(right[group].float().mean().item(), 5) for name, group in groups.items()}
+    return {name: round(correct[group].float().mean().item(), 5) for name, group in groups.items()}
 
 
-def outcome(pair: pairs.Pair, options: dict[str, Any], places: Sequence[float]) -> dict[str, Any]:
-    """What EOPC leaves, and what other stops on its path would."""
+def outcome(pair: pairs.Pair, options: dict[str, Any], positions: Sequence[float]) -> dict[str, Any]:
+    """The accuracy of the weights that EOPC chooses, and of those at other ``positions`` on its path."""
     row: dict[str, Any] = {"along": {}}
-    plugin, started = EOPCPlugin(progress=False, **options), time.perf_counter()
+    plugin = EOPCPlugin(progress=False, **options)
+    started = time.perf_counter()
     with pair.after(plugin):
         row |= {"seconds": time.perf_counter() - started, "with": by_halves(pair)}
     endpoints = Endpoints(Weights(pair.strategy.model), start=pair.earlier)
-    for at in places:
-        endpoints.load_point(plugin.path.point(at), at)
-        row["along"][at] = by_halves(pair)
+    for position in positions:
+        endpoints.load_point(plugin.path.point(position), position)
+        row["along"][position] = by_halves(pair)
     endpoints.load_end()
-    return row | {"stop": pair.strategy.evaluator.last_metric_results[pairs.STOP]}
+    return row | {"stop": pair.strategy.evaluator.last_metric_results[pairs.SWITCH_POINT_TAG]}
 
 
 def settings_rows(
     method: Settings, streams: Streams, arguments: argparse.Namespace
 ) -> Iterator[dict[str, Any]]:
+    """Yield the result of each variant of EOPC on each step."""
     for step in arguments.steps or kept_steps(arguments.folder)[1:]:
-        pair = kept_pair(method, streams, file := arguments.folder / f"step-{step}.pt")
+        file = arguments.folder / f"step-{step}.pt"
+        pair = kept_pair(method, streams, file)
         row = {"step": step, "without": by_halves(pair)}
         for name in arguments.variants:
             if name == AS_RUN:
@@ -164,7 +176,9 @@ def main() -> None:
     parser.add_argument(
         "--variants", nargs="+", default=[AS_RUN, *VARIANTS], help="names, or arguments as JSON"
     )
-    parser.add_argument("--places", nargs="+", type=float, default=[], help="other stops to score")
+    parser.add_argument(
+        "--places", nargs="+", type=float, default=[], help="other positions on the path to score"
+    )
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of the config")
     arguments = parser.parse_args()
     if not kept_steps(arguments.folder):
@@ -174,16 +188,15 @@ def main() -> None:
     torch.set_num_threads(1)
     origin = provenance(choose_device("auto", 0))
     if arguments.command == "accuracy":
-        mode, rows = "w", accuracy_rows(method, streams, arguments.folder)
+        mode = "w"
+        rows = accuracy_rows(method, streams, arguments.folder)
     else:
-        mode, rows = "a", settings_rows(method, streams, arguments)
+        mode = "a"
+        rows = settings_rows(method, streams, arguments)
     with arguments.output.open(mode) as output, whole_batch_loading():
         for row in rows:
-            print(
-                json.dumps(row | {key: origin[key] for key in ("commit", "hardware")}),
-                file=output,
-                flush=True,
-            )
+            line = json.dumps(row | {"commit": origin["commit"], "hardware": origin["hardware"]})
+            print(line, file=output, flush=True)
 
 
 if __name__ == "__main__":
