@@ -145,8 +145,10 @@ def independent_copy(model: Any) -> Any:
     # deepcopy refuses tensors with a graph, such as the features that some models keep.
     detached = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
     copied = copy.deepcopy(model, detached)
-    for module in copied.modules():
-        if getattr(vars(module).get("forward"), "__closure__", None):
+    for original, module in zip(model.modules(), copied.modules(), strict=True):
+        # deepcopy does not copy a closure. A compiled model builds a new one, which must stay.
+        closure = getattr(vars(module).get("forward"), "__closure__", None)
+        if closure and closure is getattr(original.forward, "__closure__", None):
             del module.forward
             vars(module).pop("_original_forward", None)
     return copied

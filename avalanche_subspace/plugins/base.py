@@ -25,13 +25,13 @@ class Plugin(PlainState, SupervisedPlugin):
 
     Attributes:
         NEEDS: what the plugin asks of a strategy.
-        READS_WEIGHTS: whether it must see the weights that the other plugins leave after an experience,
+        READ_ONLY: whether it must see the weights that the other plugins leave after an experience,
             and changes none itself.
         MEASURES_CURVATURE: whether it measures the curvature at those weights, for later experiences.
     """
 
     NEEDS: ClassVar[tuple[Need, ...]] = ()
-    READS_WEIGHTS: ClassVar[bool] = False
+    READ_ONLY: ClassVar[bool] = False
     MEASURES_CURVATURE: ClassVar[bool] = False
 
     def __init__(self) -> None:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from avalanche_subspace.analysis.attribution.explain import attribute
 from avalanche_subspace.analysis.attribution.picture import layers_picture
 from avalanche_subspace.analysis.attribution.result import Attribution
+from avalanche_subspace.core.adapters import independent_copy
 from avalanche_subspace.core.checks import check_counts
 from avalanche_subspace.core.data.loaders import LoaderObjective
 from avalanche_subspace.core.data.losses import loss_terms, mean_loss
@@ -17,7 +18,6 @@ from avalanche_subspace.core.data.sampling import batches_of, read_seeded
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.curvature.factors import DEFAULT_RANK
-from avalanche_subspace.hosts.avalanche.faults import copy_model
 from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
 from avalanche_subspace.hosts.avalanche.strategy import Strategy, borrowed, process_group_of, publish
 from avalanche_subspace.hosts.avalanche.support import Need
@@ -52,7 +52,7 @@ class ForgettingPlugin(Plugin):
         True
     """
 
-    READS_WEIGHTS = True
+    READ_ONLY = True
     NEEDS = (Need.SEVERAL_EXPERIENCES, Need.ONE_MODEL, Need.MOVABLE_WEIGHTS, Need.CLASS_SCORES)
 
     def __init__(self, *, samples: int = 128, every: int = 50, rank: int | None = DEFAULT_RANK) -> None:
@@ -69,7 +69,7 @@ class ForgettingPlugin(Plugin):
 
     def before_train_dataset_adaptation(self, strategy: Strategy, **kwargs: Any) -> None:
         if self._batches and not self._start:  # This hook comes before the head grows.
-            model = copy_model(strategy.model)
+            model = independent_copy(strategy.model)
             model.zero_grad()
             self._start = model, self._old_loss(strategy)
 

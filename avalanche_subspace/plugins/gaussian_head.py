@@ -54,7 +54,7 @@ class GaussianHeadPlugin(Plugin):
         True
     """
 
-    READS_WEIGHTS = True
+    READ_ONLY = True
     NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OUTPUTS_ARE_PREDICTIONS)
 
     def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:

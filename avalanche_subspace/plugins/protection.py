@@ -43,7 +43,7 @@ class SubspaceProtectionPlugin(ProtectivePlugin[Protection]):
     def _measured_by_neighbour(self, strategy: Strategy) -> TaskSum | None:
         """This experience's curvature, if the plugin before this one has just measured the same."""
         before = strategy.plugins[: strategy.plugins.index(self)]
-        may_move_weights = [plugin for plugin in before if not getattr(plugin, "READS_WEIGHTS", False)]
+        may_move_weights = [plugin for plugin in before if not getattr(plugin, "READ_ONLY", False)]
         if not (may_move_weights and isinstance(may_move_weights[-1], CurvaturePathPlugin)):
             return None
         merge = may_move_weights[-1].method_for(strategy.model)

@@ -12,6 +12,7 @@ from avalanche.models import FeatureExtractorModel
 from avalanche.training import JointTraining, Naive, Replay, SynapticIntelligence
 from torch import nn
 
+from avalanche_subspace.core.adapters import independent_copy
 from avalanche_subspace.hosts.avalanche import faults
 from avalanche_subspace.hosts.avalanche.weights import AvalancheWeights
 from avalanche_subspace.models import MultiHeadMLP
@@ -69,7 +70,14 @@ def test_a_model_that_keeps_its_features_can_be_copied():
     logits = model(torch.ones(1, 2))
     with pytest.raises(RuntimeError):
         copy.deepcopy(model)
-    assert torch.equal(faults.copy_model(model)(torch.ones(1, 2)), logits)
+    assert torch.equal(independent_copy(model)(torch.ones(1, 2)), logits)
+
+
+def test_the_copy_of_a_compiled_model_runs_on_its_own_weights():
+    model, x = torch.compile(nn.Sequential(nn.Linear(2, 2)), backend="eager"), torch.ones(1, 2)
+    copied, logits = independent_copy(model), model(x)
+    nn.init.zeros_(next(model.parameters()))
+    assert torch.equal(copied(x), logits)
 
 
 @pytest.mark.parametrize(("requested", "evaluations"), [(False, 2), (True, 3)])

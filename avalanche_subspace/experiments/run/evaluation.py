@@ -7,9 +7,9 @@ from typing import Any
 from avalanche.core import SupervisedPlugin
 from avalanche.models import TrainEvalModel
 
+from avalanche_subspace.core.adapters import independent_copy
 from avalanche_subspace.core.isolation import private_randomness
 from avalanche_subspace.core.parallel import SINGLE_PROCESS, ProcessGroup
-from avalanche_subspace.hosts.avalanche.faults import copy_model
 from avalanche_subspace.hosts.avalanche.splitting import split
 
 # The name of the classifier whose outputs are the strategy's own predictions.
@@ -51,7 +51,7 @@ def evaluate(
     """
     model = strategy.model
     counter = _AccuracyCounter()
-    strategy.model = copy_model(model)
+    strategy.model = independent_copy(model)
     strategy.evaluator.active = logged
     strategy.plugins.append(counter)
     try:

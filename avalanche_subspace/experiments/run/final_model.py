@@ -14,6 +14,7 @@ from avalanche.models.dynamic_modules import avalanche_model_adaptation
 from torch import Tensor, nn
 
 from avalanche_subspace.core import migration
+from avalanche_subspace.core.adapters import independent_copy
 from avalanche_subspace.core.data.outputs import logits_of
 from avalanche_subspace.core.data.sampling import evenly_spaced
 from avalanche_subspace.core.isolation import private_randomness, replaced, restored_randomness
@@ -29,7 +30,7 @@ from avalanche_subspace.experiments.run.evaluation import evaluate
 from avalanche_subspace.experiments.run.rebuilding import ModuleRebuilder
 from avalanche_subspace.experiments.run.safe_imports import check_safe_to_build, safe_import
 from avalanche_subspace.experiments.run.streams import Streams, streams_of
-from avalanche_subspace.hosts.avalanche.faults import copy_model, with_dataset
+from avalanche_subspace.hosts.avalanche.faults import with_dataset
 from avalanche_subspace.hosts.avalanche.scored import scored_model
 
 CPU = torch.device("cpu")
@@ -46,7 +47,7 @@ def save(folder: RunFolder, strategy: Any, streams: Streams) -> None:
     """
     weights = {name: tensor.cpu() for name, tensor in strategy.model.state_dict().items()}
     checkpoint.save_tensors(folder.weights, weights)
-    content, tensors = checkpoint.dumps(copy_model(scored_model(strategy)).cpu(), {})
+    content, tensors = checkpoint.dumps(independent_copy(scored_model(strategy)).cpu(), {})
     data: dict[str, Any] = {
         "format_version": storage.FORMAT_VERSION,
         "pickle": checkpoint.as_tensor(content),
@@ -84,7 +85,7 @@ class _PredictionComparison(SupervisedPlugin):
 
 
 def _predictions_agree(model: nn.Module, strategy: Any, streams: Streams) -> bool:
-    comparison = _PredictionComparison(copy_model(model).to(strategy.device).eval())
+    comparison = _PredictionComparison(independent_copy(model).to(strategy.device).eval())
     count = math.ceil(_COMPARED_SAMPLES / len(streams.test))
     subsets = []
     for experience in streams.test:

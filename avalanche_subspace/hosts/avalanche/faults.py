@@ -26,7 +26,7 @@ from avalanche.training.supervised import ER_AML, FeatureReplay, PackNet
 from avalanche.training.supervised.icarl import _ICaRLPlugin
 from avalanche.training.templates.base_sgd import PeriodicEval
 from avalanche.training.utils import cycle
-from torch import Tensor, nn
+from torch import nn
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.hooks import RemovableHandle
 
@@ -144,16 +144,6 @@ def without_distributed_mode() -> AbstractContextManager[Any]:
     return patch.multiple(type(DistributedHelper), is_distributed=False, is_main_process=True)
 
 
-def copy_model(model: nn.Module) -> nn.Module:
-    """Deep-copy a model, even a ``FeatureExtractorModel``, which keeps its features with their graph.
-
-    Unlike ``independent_copy``, this keeps a replaced ``forward``, without which a compiled model cannot run.
-    """
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    detached = {id(t): t.detach() for t in attributes if isinstance(t, Tensor) and not t.is_leaf}
-    return copy.deepcopy(model, detached)
-
-
 @contextmanager
 def runnable_nearest_mean(model: nn.Module) -> Iterator[None]:
     """Let an ``NCMClassifier`` run with a placeholder class. Without any class it would fail."""
@@ -172,7 +162,7 @@ def run_before_consumers(strategy: Strategy, plugin: Any) -> None:
     consumers = (_ICaRLPlugin, ICaRLLossPlugin, type(strategy.evaluator), PeriodicEval)
 
     def is_consumer(other: Any) -> bool:
-        measures = getattr(other, "READS_WEIGHTS", False) or getattr(other, "MEASURES_CURVATURE", False)
+        measures = getattr(other, "READ_ONLY", False) or getattr(other, "MEASURES_CURVATURE", False)
         return measures or isinstance(other, consumers)
 
     _move_before(strategy.plugins, plugin, is_consumer)
