@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from avalanche_subspace.core.frozen_statistics import freeze_statistics, unfreeze_statistics
 from avalanche_subspace.core.optimizers import optimised_tensors, refuse_schedule_free, with_inner_optimizers
 from avalanche_subspace.core.weights import listed
 
@@ -62,14 +63,12 @@ class OptimizerHost:
         return Handle(undo)
 
     def update_frozen_statistics(self) -> None:
-        """While an optimiser is attached, keep the layers that the method names in evaluation mode."""
+        """While an optimiser is attached, freeze the statistics of the layers that the method names."""
         for norm in self._frozen_norms:
-            vars(norm).pop("train", None)
-            norm.train(self._method.weights.model.training)
+            unfreeze_statistics(norm, self._method.weights.model.training)
         self._frozen_norms = self._method.frozen_statistics() if self.is_attached else []
         for norm in self._frozen_norms:
-            vars(norm)["train"] = _AlwaysEval(norm)
-            norm.eval()
+            freeze_statistics(norm)
 
     def refuse_unattached(self, optimizer: Any) -> None:
         """Stop an optimiser that would move the method's parameters without the method."""
@@ -143,19 +142,6 @@ class OptimizerHost:
         finally:
             self._in_step = False
         return result
-
-
-class _AlwaysEval:
-    """Replaces one layer's ``train`` method. A copy or a pickle of the model gets the usual one back."""
-
-    def __init__(self, norm: nn.Module) -> None:
-        self._norm = norm
-
-    def __call__(self, mode: bool = True) -> nn.Module:
-        return type(self._norm).train(self._norm, False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (type(self._norm).train, self._norm)
 
 
 _hosts: weakref.WeakSet[OptimizerHost] = weakref.WeakSet()

@@ -111,5 +111,5 @@ class Method(ABC, Generic[ConfigType]):
         return {}
 
     def frozen_statistics(self) -> list[nn.Module]:
-        """The layers whose running statistics must not change, which the host keeps in evaluation mode."""
+        """The layers whose running statistics must not change. The host freezes them."""
         return []

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import nn
 
+from avalanche_subspace.core.frozen_statistics import freeze_statistics, unfreeze_statistics
 from avalanche_subspace.core.optimizers import refuse_schedule_free
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.hosts.avalanche.faults import request_final_evaluation, run_before_consumers
@@ -80,7 +81,10 @@ class MethodPlugin(Plugin, Generic[MethodType]):
 
     def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         norms = self.method_for(strategy.model).frozen_statistics()
-        self._frozen_norms = [norm.eval() for norm in norms if norm.training]
+        self._unfreeze_statistics()  # The last iteration may have been interrupted.
+        self._frozen_norms = [norm for norm in norms if norm.training]
+        for norm in self._frozen_norms:
+            freeze_statistics(norm)
 
     def after_backward(self, strategy: Strategy, **kwargs: Any) -> None:
         with naming_the_step(strategy):
@@ -94,8 +98,7 @@ class MethodPlugin(Plugin, Generic[MethodType]):
         self.method_for(strategy.model).after_step(strategy.optimizer)
 
     def after_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
-        while self._frozen_norms:
-            self._frozen_norms.pop().train()
+        self._unfreeze_statistics()
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         super().after_training_exp(strategy)
@@ -113,6 +116,10 @@ class MethodPlugin(Plugin, Generic[MethodType]):
         if Need.STEPS in self.NEEDS:
             refuse_schedule_free(strategy.optimizer, type(self).__name__)
         self.method_for(strategy.model).check()
+
+    def _unfreeze_statistics(self) -> None:
+        while self._frozen_norms:
+            unfreeze_statistics(self._frozen_norms.pop(), training=True)
 
     def _release_method(self) -> None:
         self._load(self._save())
