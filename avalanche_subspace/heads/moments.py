@@ -1,4 +1,4 @@
-"""Streaming estimates of each class's mean and scatter, and of the drift of the features.
+"""Streaming estimates of each class's mean and scatter.
 
 The scatter of some features x is Σ (x − mean)·(x − mean)ᵀ, which is their covariance times their number.
 """
@@ -6,18 +6,13 @@ The scatter of some features x is Σ (x − mean)·(x − mean)ᵀ, which is the
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # The directions kept of each class's scatter, so that its memory is linear in the number of features.
 RANK = 48
 # The rows that may pile up beyond the rank, so that not every batch needs an eigendecomposition.
 _SPARE_ROWS = 24
-# The ridge penalty of the drift's regression, relative to the features' mean variance. It shrinks the fitted
-# map towards the identity.
-_RIDGE_PENALTY = 0.01
-# These two keep that regression solvable when the features are constant, or all zero.
-_RELATIVE_JITTER = 1e-9
-_ABSOLUTE_JITTER = 1e-30
 
 
 @dataclass
@@ -104,6 +99,13 @@ class Classes:
         """The number of samples in all classes together."""
         return sum(statistics.count for statistics in self.each.values())
 
+    def second_moment(self) -> Tensor:
+        """The mean of [1, x]ᵀ·[1, x] over the features x of all samples."""
+        counts = torch.tensor([statistics.count for statistics in self.each.values()]).double()
+        means = torch.stack([statistics.mean for statistics in self.each.values()]).double()
+        means = F.pad(means, (1, 0), value=1.0)
+        return (means.T @ (counts[:, None] * means) + F.pad(self.scatter, (1, 0, 1, 0))) / counts.sum()
+
     def transform(self, matrix: Tensor, shift: Tensor) -> None:
         """Turn the statistics of the features x into those of x·matrix + shift."""
         trace_before = self.scatter.trace()
@@ -116,38 +118,3 @@ class Classes:
             statistics.mean = statistics.mean @ matrix + shift
             statistics.rows = statistics.rows @ matrix
             statistics.rest *= growth
-
-
-class Drift:
-    """A ridge regression that predicts the change of the features from their earlier values.
-
-    With x the features before and d their change, d ≈ x·A + b, where A = (Cov(x, x) + α·I)⁻¹·Cov(x, d).
-    """
-
-    def __init__(self) -> None:
-        # The sum over the samples of [1, x]ᵀ·[1, x, d].
-        self._products: Tensor | int = 0
-
-    def add(self, before: Tensor, after: Tensor) -> None:
-        """Add the features of one batch under the earlier and the current weights."""
-        before = before.double()
-        inputs = torch.cat([torch.ones_like(before[:, :1]), before], dim=1)
-        self._products = self._products + inputs.T @ torch.cat([inputs, after - before], dim=1)
-
-    def solve(self) -> tuple[Tensor, Tensor]:
-        """Return the matrix I + A and the shift b, so that after ≈ before·matrix + shift."""
-        assert isinstance(self._products, Tensor)
-        count = self._products[0, 0]
-        size = len(self._products) - 1
-        means = self._products[0, 1:] / count
-        second_moments = self._products[1:, 1:] / count
-        input_mean, change_mean = means.split(size)
-        covariances = second_moments - input_mean[:, None] * means
-        input_covariance, cross_covariance = covariances.split(size, dim=1)
-
-        # Fewer samples than features say little about the matrix, so the penalty grows with their ratio.
-        penalty = _RIDGE_PENALTY * (1 + size / count) * input_covariance.trace() / size
-        jitter = _RELATIVE_JITTER * second_moments[:, :size].trace() + _ABSOLUTE_JITTER
-        identity = torch.eye(size, dtype=means.dtype)
-        slope = torch.linalg.solve(input_covariance + (penalty + jitter) * identity, cross_covariance)
-        return identity + slope, change_mean - input_mean @ slope

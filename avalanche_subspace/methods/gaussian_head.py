@@ -18,8 +18,8 @@ from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.core.state import StateDict, check_header, with_header
 from avalanche_subspace.core.weights import Weights, matches
 from avalanche_subspace.heads.choosing import Chooser
+from avalanche_subspace.heads.drift import Drift
 from avalanche_subspace.heads.gaussians import Gaussians, install
-from avalanche_subspace.heads.moments import Drift
 
 # A function that runs the model on a batch, and that batch's labels.
 LabelledPass = tuple[Callable[[], Any], Tensor]
@@ -89,6 +89,9 @@ class GaussianHead:
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The cross-entropy over only the classes that this method has seen since the last ``update``."""
         self.gaussians.is_trained_for = True
+        if self.earlier is not None and not self._training:
+            # A layer that has been unfrozen for this task will drift too.
+            self.earlier = self.backbone() | self.earlier
         self._training.update(labels.unique().tolist())
         return F.cross_entropy(mask_other_classes(logits_of(logits), self._training), labels)
 
@@ -145,17 +148,17 @@ class GaussianHead:
         with private_randomness(0):
             for run, labels in with_progress(batches, "Class statistics"):
                 features = self.features(run)
-                chooser.add(features, _checked_class_ids(labels, len(features)))
+                labels = _checked_class_ids(labels, len(features))
+                chooser.add(features, labels)
                 if endpoints is not None:
-                    drift.add(self._earlier_features(endpoints, run), features)
+                    drift.add(self._earlier_features(endpoints, run), features, labels)
             if not chooser.new.each:
                 raise ValueError("The data has no batches. A generator that training has used up is empty.")
             if endpoints is not None:
                 for run, _ in exemplars:
-                    drift.add(self._earlier_features(endpoints, run), self.features(run))
+                    drift.add_exemplars(self._earlier_features(endpoints, run), self.features(run))
         if endpoints is not None:
-            matrix, shift = drift.solve()
-            classes.transform(matrix, shift)
+            drift.compensate(classes)
         shrinkage, share = chooser.finish(classes)
         self.gaussians.fit(classes, shrinkage, share, self.weights.device)
         self.chooser = Chooser(chooser.scores)
