@@ -34,7 +34,9 @@ class GaussianHead:
     features.
 
     The features still drift. The head fits that drift on the new task, by ridge regression from the features
-    before its training to those after it, and transforms the old Gaussians by the fitted map.
+    before its training to those after it, and transforms the old Gaussians by the fitted map. Without
+    exemplars, a prior keeps the old classes near their place, and the map's error on held-out classes widens
+    the shared covariance.
 
     Each class's covariance is a mixture of its own, of which the top 48 directions are kept, and the shared
     one. The share of its own covariance and the shrinkage of the shared one are chosen on training samples,

@@ -94,7 +94,7 @@ def test_the_strength_trades_keeping_against_learning_and_the_outcome_says_so():
     )
     assert list(drifts) == sorted(drifts, reverse=True) and drifts[-1] < 1e-3
     assert [each.loss for each in outcomes] == sorted(each.loss for each in outcomes)
-    assert outcomes[1].loss < outcomes[1].loss_before and 1 / 3 < outcomes[1].old_change / drifts[1] < 3
+    assert outcomes[1].loss < outcomes[1].loss_before and 0.4 < outcomes[1].old_change / drifts[1] < 2.5
 
 
 def test_the_units_of_the_loss_do_not_matter():

@@ -59,13 +59,13 @@ def test_a_mixture_gives_the_dense_likelihoods():
     )
 
 
-def test_a_linear_drift_is_followed_and_a_class_may_come_back():
+def test_with_exemplars_a_linear_drift_is_followed_and_a_class_may_come_back():
     (x, y), model = clouds(each=300), nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 4))
     nn.init.eye_(model[0].weight)
     head, is_first = GaussianHead(model), (y < 2) | ((y == 2) & (x[:, 0] > x[y == 2, 0].mean()))
     head.update(batches(x[is_first], y[is_first]))
     model[0].weight.data += 0.2 * torch.randn(5, 5)
-    head.update(batches(x[~is_first], y[~is_first]))
+    head.update(batches(x[~is_first], y[~is_first]), exemplars=batches(x[is_first][:20], y[is_first][:20]))
     expected = fitted(model[0](x).detach(), y, *head.gaussians.settings.tolist())
     torch.testing.assert_close(head.gaussians.means, expected.means, atol=0.1, rtol=0)
     assert torch.dist(head.gaussians.covariance, expected.covariance) < 0.03 * expected.covariance.norm()

@@ -25,6 +25,7 @@ STATES = read(STORED / "state-dicts.pt")
 
 
 @pytest.mark.parametrize("name", ["head", "low_rank"])
+@pytest.mark.usefixtures("released_algorithms")
 def test_a_consolidation_and_a_head_go_on_within_a_task(name):
     stored = STATES[name]
     model = scenes.model() if name == "head" else scenes.wide_model()
@@ -54,12 +55,14 @@ def test_a_pickled_model_predicts_with_its_gaussians():
     assert_same(model(scenes.FIRST[0][0]), STATES["pickled_outputs"])
 
 
+@pytest.mark.usefixtures("released_algorithms")
 def test_avalanches_checkpoint_trains_on():
     strategy, done = maybe_load_checkpoint(scenes.strategy(), str(STORED / "avalanche-checkpoint.pkl"))
     strategy.train(tiny_images.stream().train_stream[done])
     assert_same(dict(strategy.model.named_parameters()), read(STORED / "avalanche-ends-as.pt"))
 
 
+@pytest.mark.usefixtures("released_algorithms")
 def test_stopped_runs_go_on_to_the_predictions_that_their_release_reached(tmp_path):
     output = shutil.copytree(STORED / "stopped", tmp_path / "out")
     assert main(["run", str(STORED / "stopped.yaml"), "--output", str(output)]) == 0

@@ -25,6 +25,7 @@ def assert_same(reached, expected):
     torch.testing.assert_close(reached, expected, atol=2e-4, rtol=1e-3)
 
 
+@pytest.mark.usefixtures("released_algorithms")
 def test_stopped_runs_go_on_to_the_weights_that_their_release_reached(tmp_path):
     output = shutil.copytree(STORED / "stopped", tmp_path / "out")
     assert main(["run", str(STORED / "stopped.yaml"), "--output", str(output)]) == 0
@@ -61,6 +62,7 @@ def test_finished_runs_are_reported(tmp_path):
 
 
 @pytest.mark.parametrize("method", scenes.PLAIN)
+@pytest.mark.usefixtures("released_algorithms")
 def test_a_state_dict_protects_as_it_did(method):
     stored, model = read(STORED / "state-dicts.pt")[method], scenes.plain_model(method)
     model.load_state_dict(stored["model"])

@@ -114,7 +114,7 @@ class _LoopSettings(_StrictModel):
     early_stopping: EarlyStopping | None = None
 
 
-class MethodConfig(_LoopSettings):
+class MethodSection(_LoopSettings):
     """One entry of the ``methods`` section."""
 
     strategy: Component = {"type": "Naive"}
@@ -242,7 +242,7 @@ class Config(_SharedSettings):
     cost: Text = ""
     notes: Text = ""
     methods: Annotated[
-        dict[str, Annotated[MethodConfig, BeforeValidator(lambda v: v or {})]], Field(min_length=1)
+        dict[str, Annotated[MethodSection, BeforeValidator(lambda v: v or {})]], Field(min_length=1)
     ]
     seeds: Annotated[Seeds, Field(min_length=1)] = [0]
     orders: Seeds = []
@@ -255,7 +255,7 @@ class Config(_SharedSettings):
 
     @field_validator("methods")
     @classmethod
-    def _names_are_folders(cls, methods: dict[str, MethodConfig]) -> dict[str, MethodConfig]:
+    def _names_are_folders(cls, methods: dict[str, MethodSection]) -> dict[str, MethodSection]:
         for name in methods:
             if not _METHOD_NAME.fullmatch(name) or name.lower() in RESERVED_NAMES:
                 raise ValueError(
@@ -351,7 +351,7 @@ def _explain(section: Any, problem: Any) -> str:
     key = ".".join(map(str, location))
     if problem["type"] == "extra_forbidden":
         inner: Any = {"early_stopping": EarlyStopping, "search": Search, "shortened": Shortened}
-        owner = inner.get(location[-2], MethodConfig) if len(location) > 1 else section
+        owner = inner.get(location[-2], MethodSection) if len(location) > 1 else section
         return f"{key}: {unknown_choice('key', location[-1], owner.model_fields)}"
     if problem["type"] == "missing":
         return f"{key}: this key is required"

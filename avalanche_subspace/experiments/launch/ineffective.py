@@ -7,7 +7,7 @@ from avalanche.training import supervised
 from avalanche_subspace import strategies
 from avalanche_subspace.experiments.config.components import find, signature
 from avalanche_subspace.experiments.config.plan import Run
-from avalanche_subspace.experiments.config.schema import Config, MethodConfig
+from avalanche_subspace.experiments.config.schema import Config, MethodSection
 from avalanche_subspace.experiments.errors import UsageError
 
 # The shared sections that a method can add to.
@@ -58,7 +58,7 @@ def _shadowed_key_notes(config: Config, overrides: Sequence[str], runs: list[Run
             yield f"{key} has no effect on {methods}, where the method or a grid sets it."
 
 
-def _shadows(method: MethodConfig, key: str) -> bool:
+def _shadows(method: MethodSection, key: str) -> bool:
     """Return whether the method's own settings replace this shared one."""
     section, _, name = key.partition(".")
     if section not in _SECTIONS:
@@ -117,7 +117,7 @@ def _ignored_sections(strategy: str) -> list[str]:
     return ignored
 
 
-def _sets_explicitly(method: MethodConfig, key: str) -> bool:
+def _sets_explicitly(method: MethodSection, key: str) -> bool:
     section, _, name = key.partition(".")
     if section not in (*_SECTIONS, "strategy"):
         return False

@@ -184,8 +184,8 @@ def _affordable_settings(
     if plan.candidates:
         return settings
     if settings.switch_point != "auto":
-        return replace(settings, head_start="trained")
-    # A switch point that was not validated, even one as late as 0.9, costs some strategies a point.
+        return replace(settings, head_start="trained") if settings.head_start == "auto" else settings
+    # An unvalidated switch point, even one as late as 0.9, lowers some strategies' accuracy.
     warnings.warn(_BUDGET_TOO_SMALL.format(samples=trained_samples, budget=settings.budget), stacklevel=2)
     return replace(settings, family="line", epochs=0, switch_point=1.0, head_start="previous")
 

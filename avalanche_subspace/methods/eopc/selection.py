@@ -25,7 +25,7 @@ from avalanche_subspace.paths.settings import SLOW_LR, HeadStart, PathSettings
 
 Option = TypeVar("Option")
 
-# A model with a lower accuracy on its old exemplars has not memorised them, let alone blends of them.
+# Below this accuracy on the old exemplars, the model is assumed not to have memorised them.
 MEMORISED_ACCURACY = 0.8
 # There is a loss barrier if the old classes keep less than this share of their final accuracy at λ = 0.5.
 BARRIER_ACCURACY_RATIO = 0.75

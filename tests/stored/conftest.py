@@ -1,0 +1,19 @@
+import pytest
+
+from avalanche_subspace.core import frozen_statistics
+from avalanche_subspace.experiments.launch import workers
+from avalanche_subspace.heads import drift
+
+
+def call_each_here(function, argument_lists, *, jobs, with_slot=True):
+    for position, arguments in enumerate(argument_lists):
+        yield position, workers.attempt(function, *arguments)
+
+
+@pytest.fixture
+def released_algorithms(monkeypatch):
+    """Switch off the later corrections, so that stored state must lead exactly where it led its release."""
+    monkeypatch.setattr(frozen_statistics, "_with_renormalised_gradient", lambda inputs, _: inputs)
+    monkeypatch.setattr(drift, "PRIOR_WEIGHT", 0.0)
+    monkeypatch.setattr(drift, "_mean_squared_error", lambda *_: 0.0)
+    monkeypatch.setattr(workers, "call_each", call_each_here)  # A worker would not see these patches.
