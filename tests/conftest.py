@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from avalanche_subspace.core import frozen_statistics
+from avalanche_subspace.experiments.launch import workers
+from avalanche_subspace.heads import drift
+
 
 def pytest_addoption(parser):
     parser.addoption("--newest", action="store_true", help="give the wheel an empty environment of its own")
@@ -17,3 +21,17 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     return torch.device(request.param)
+
+
+def call_each_here(function, argument_lists, *, jobs, with_slot=True):
+    for position, arguments in enumerate(argument_lists):
+        yield position, workers.attempt(function, *arguments)
+
+
+@pytest.fixture
+def released_algorithms(monkeypatch):
+    """Switch off the later corrections, so that stored state must lead exactly where it led its release."""
+    monkeypatch.setattr(frozen_statistics, "_with_renormalised_gradient", lambda inputs, _: inputs)
+    monkeypatch.setattr(drift, "PRIOR_WEIGHT", 0.0)
+    monkeypatch.setattr(drift, "_mean_squared_error", lambda *_: 0.0)
+    monkeypatch.setattr(workers, "call_each", call_each_here)  # A worker would not see these patches.

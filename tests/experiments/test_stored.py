@@ -18,6 +18,7 @@ STORED = Path(__file__).parent / "stored_methods_1"
 
 
 @pytest.mark.parametrize("method", ["kronecker", "hessian", "gpm", "podnet", "aanet", "dytox"])
+@pytest.mark.usefixtures("released_algorithms")
 def test_a_checkpoint_goes_on_to_the_weights_that_its_own_release_reached(tmp_path, method):
     folder = tmp_path / method / "seed-0"
     shutil.copytree(STORED / method, tmp_path / method)

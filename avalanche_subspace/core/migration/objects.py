@@ -22,12 +22,13 @@ def pickled(kind: str, settings: Any, data: Any) -> tuple[Any, Any]:
 def filtering_state(state: Any) -> Any:
     """Upgrade the ``state_dict`` of ``Protection`` or ``GPM``."""
     state = {
-        "tasks": 0,
         "anchors": {},
         "default_strength": 5.0,
         "spread": 0.0,
         "steps": 0,
         **state,
+        # The first release did not count its tasks, and a method without any protects nothing.
+        "tasks": state.get("tasks") or int(bool(state["treatment"])),
         "kept": _curvature_state(state["kept"]),
     }
     if "roles" not in state:

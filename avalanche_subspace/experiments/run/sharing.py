@@ -62,11 +62,13 @@ def continue_from_base(strategy: Any, run: Run, first_experience: Any) -> Any:
     if _is_aanet(run):
         strategy = AANet.continuing(strategy, run.settings.arguments.get("aggregation_lr", 0.0))
     strategy.experience = first_experience
+    strategy.adapted_dataset = first_experience.dataset
     for index in _deferred_plugins(run.settings.plugins):
         plugin = build(run.settings.plugins[index], "plugin")
         strategy.plugins.insert(index, plugin)
         plugin.after_training_exp(strategy)
     strategy.experience = None
+    strategy.adapted_dataset = None
     return strategy
 
 
