@@ -55,6 +55,8 @@ class Weights:
         while hasattr(bare, "_orig_mod") or isinstance(bare, _DATA_PARALLEL):
             bare = bare.module if isinstance(bare, _DATA_PARALLEL) else bare._orig_mod
         self.model: nn.Module = bare
+        # The model as it was given, whose state dict has the prefixes of its wrappers.
+        self.wrapped = model
 
     @staticmethod
     def of(model: "nn.Module | Weights") -> "Weights":

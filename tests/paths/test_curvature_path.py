@@ -81,3 +81,9 @@ def test_new_rows_stay_as_trained_and_other_models_are_refused():
         CurvaturePath(end, start, data)
     with pytest.raises(ValueError, match="deepcopy"):
         CurvaturePath(end, end, data)
+
+
+def test_the_state_dict_loads_into_a_compiled_model():
+    start, end = (torch.compile(nn.Sequential(nn.Linear(3, 2)), backend="eager") for _ in range(2))
+    end.load_state_dict(CurvaturePath(start, end, [torch.randn(8, 3)]).at(0))
+    torch.testing.assert_close(end.state_dict(), start.state_dict())

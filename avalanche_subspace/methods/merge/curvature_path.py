@@ -150,7 +150,8 @@ class CurvaturePath:
         for name, value in self._interpolation.at(position).items():
             is_shared = value is self._endpoints.start[name] or value is self._endpoints.end[name]
             by_id[id(live[name])] = value.clone() if is_shared else value
-        return {key: by_id.get(id(x), x) for key, x in self._weights.model.state_dict(keep_vars=True).items()}
+        state = self._weights.wrapped.state_dict(keep_vars=True)
+        return {key: by_id.get(id(tensor), tensor) for key, tensor in state.items()}
 
     def tradeoff(
         self,
@@ -302,7 +303,7 @@ class CurvaturePath:
         terms: list[tuple[Callable[[], Any], float]]
         if callable(loss):
             group = default_process_group()
-            terms = [(partial(loss, self._weights.model), 1.0)]
+            terms = [(partial(loss, self._weights.wrapped), 1.0)]
         else:
             with private_randomness(0):
                 objective = as_objective(loss, self._weights, self._samples, self._forward, criterion)
