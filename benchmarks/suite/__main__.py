@@ -1,129 +1,130 @@
-"""The suite for defaults: each method with no settings, on streams that it was not made for.
+"""A generated suite of streams, which looks for those on which the recommended line fails.
 
-python -m benchmarks.suite run STREAM... --banking77 FOLDER [--output DIR]   # or development, or held_out
-python -m benchmarks.suite table                                             # from reports/suite/runs.csv
+python -m benchmarks.suite run --banking77 FOLDER --gas-drift FILE [--seed 1] [--streams 0 1 2]
+python -m benchmarks.suite table [--seed 1]
 
-Plain and joint training each get their best of three learning rates, and every other method gets plain's. On
-the held-out half, the peers also run, at their defaults and tuned for the stream. Tuning has a draw of the
-stream of its own.
+Each stream is trained plainly, with features that are frozen after the first experience, with our plugins,
+and jointly. All four get one learning rate, drawn from those at which plain training works. A stream on which
+ours is doubtful is repeated on more seeds. Runs that the record already has are skipped.
 """
 
 import argparse
-import json
+import random
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 
-from avalanche_subspace import load_results
-from avalanche_subspace.experiments.launch.sweep import sweep
-from avalanche_subspace.experiments.request import Request
-from benchmarks.suite.streams import DEVELOPMENT, HELD_OUT, STREAMS
+from avalanche_subspace.experiments.run.provenance import provenance
+from avalanche_subspace.hosts.avalanche.faults import without_deprecation_notices
+from benchmarks.suite import data
+from benchmarks.suite.streams import Stream, generate
+from benchmarks.suite.training import METHODS, train
 
-ORDERS, SEARCH = [0, 1], {"orders": [100], "validation": 0.2}
-OURS = {
-    "consolidation": {"plugins": ["ConsolidationPlugin"]},
-    "protection": {"plugins": ["SubspaceProtectionPlugin"]},
-    "path": {"plugins": ["CurvaturePathPlugin"]},
-    "both": {"plugins": ["CurvaturePathPlugin", "SubspaceProtectionPlugin"]},
-}
-
-
-def peers(rate: float) -> dict[str, Any]:
-    """EWC and LwF have no default weight, and get 1."""
-    grids = {
-        "ewc": ({"strategy": {"type": "EWC", "ewc_lambda": 1}}, "strategy.ewc_lambda", [0.1, 1, 10, 100]),
-        "gpm": ({"plugins": ["GPMPlugin"]}, "plugins.0.threshold", [0.8, 0.9, 0.97, 0.995]),
-        "lwf": (
-            {"strategy": {"type": "LwF", "alpha": 1, "temperature": 2}},
-            "strategy.alpha",
-            [0.3, 1, 3, 10],
-        ),
-        "replay": ({"strategy": {"type": "Replay", "mem_size": 200}}, "optimizer.lr", _around(rate)),
-    }
-    tuned = {
-        f"{name}_tuned": method | {"grid": {key: values}} for name, (method, key, values) in grids.items()
-    }
-    return {name: method for name, (method, _, _) in grids.items()} | tuned
+STREAMS = 60
+# Ours fails a stream if it ends more than so many points below the better of plain and frozen.
+TOLERANCE = 1.5
+# A stream on which it is more than so many points below them is run on this many seeds.
+DOUBTFUL = 1.0
+REPEATS = 4
+# Plain training works at a rate if it learns its experiences to within so many points of its best rate.
+WORKING_MARGIN = 10
+# The share of a smaller gap between plain and joint training would be mostly noise.
+MIN_GAP = 5
 
 
-def _around(rate: float) -> list[float]:
-    return [float(f"{rate * factor:.2g}") for factor in (1 / 3, 1, 3)]
+def run(stream: Stream, pool: data.Pool, known: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The stream's runs that are not among the ``known`` ones."""
+    rate = known[0]["rate"] if known else working_rate(stream, pool)
+    scores = {(row["repeat"], row["method"]): row["score"] for row in known}
+    for repeat in range(REPEATS):
+        experiences = _experiences(stream, pool, repeat)
+        for method in METHODS:
+            if (repeat, method) not in scores:
+                score = train(method, stream, experiences, rate, stream.seed + repeat).final
+                scores[repeat, method] = score
+                yield asdict(stream) | {"rate": rate, "repeat": repeat, "method": method, "score": score}
+        if scores[0, "ours"] >= max(scores[0, "plain"], scores[0, "frozen"]) - DOUBTFUL:
+            return
 
 
-def run(name: str, output: Path, banking77: Path | None, jobs: int) -> pd.DataFrame:
-    stream = STREAMS[name]
-    data = {"banking77": str(banking77)} if stream.is_text else {}
-    rates = {"optimizer.lr": _around(stream.optimizer["lr"])}
-    config: dict[str, Any] = {
-        "benchmark": {"type": "benchmarks.suite.streams.benchmark", "name": name, **data},
-        "model": stream.model,
-        "optimizer": stream.optimizer,
-        "training": {"train_epochs": stream.epochs, "train_mb_size": stream.batch},
-        "metrics": [],
-        "threads": 1,
-        "orders": ORDERS[:1] if stream.is_text else ORDERS,
-        "search": SEARCH,
-        "baseline": "plain",
-        "methods": {"plain": {"grid": rates}, "joint": {"strategy": "JointTraining", "grid": rates}},
-    }
-    sweep(Request(config, output / name, jobs=jobs))
-    rate = float(load_results(output / name).set_index("method").loc[["plain"], "optimizer.lr"].iloc[0])
-    config["optimizer"] = stream.optimizer | {"lr": rate}
-    config["methods"] |= OURS | (peers(rate) if name in HELD_OUT else {})
-    sweep(Request(config, output / name, jobs=jobs))
-    rows, runs = [], load_results(output / name)
-    for folder in runs["folder"][runs["order"].isin(config["orders"])]:
-        result = json.loads(Path(folder, "result.json").read_text())
-        kept = (
-            "method",
-            "order",
-            "seed",
-            "grid",
-            "average_accuracy",
-            "accuracy_matrix",
-            "commit",
-            "hardware",
-        )
-        rows.append({"stream": name, "rate": rate} | {key: result[key] for key in kept})
-    return pd.DataFrame(rows)
+def working_rate(stream: Stream, pool: data.Pool) -> float:
+    """This looks at training samples only."""
+    experiences = _experiences(stream, pool, 0)
+    learned = {rate: train("plain", stream, experiences, rate, stream.seed).learned for rate in stream.rates}
+    best = pd.Series(learned).max()
+    return random.Random(stream.seed).choice([r for r in learned if learned[r] >= best - WORKING_MARGIN])
 
 
-def table(runs: pd.DataFrame, streams: list[str]) -> pd.DataFrame:
-    """The final accuracy in %, and last the mean share of the gap from plain to joint training that is
-    closed.
-    """
-    accuracy = 100 * runs.pivot_table("average_accuracy", "method", "stream", sort=False).reindex(
-        columns=streams
-    )
-    shares = (accuracy - accuracy.loc["plain"]) / (accuracy.loc["joint"] - accuracy.loc["plain"])
-    return accuracy.assign(gap_closed=100 * shares.mean(axis=1, skipna=False)).dropna(how="all").round(1)
+def _experiences(stream: Stream, pool: data.Pool, repeat: int) -> list[data.Experience]:
+    torch.manual_seed(REPEATS * stream.seed + repeat)
+    return data.experiences(pool, stream.shift, stream.sizes)
+
+
+def _work(stream: Stream, arguments: argparse.Namespace, known: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    torch.set_num_threads(1)
+    origin = provenance(torch.device("cpu"))
+    pool = data.load(stream.data, arguments.banking77, arguments.gas_drift)
+    with without_deprecation_notices():
+        return [
+            row | {key: origin[key] for key in ("commit", "hardware")} for row in run(stream, pool, known)
+        ]
+
+
+def record_runs(arguments: argparse.Namespace, record: Path) -> None:
+    rows = pd.read_csv(record).to_dict("records") if record.exists() else []
+    record.parent.mkdir(parents=True, exist_ok=True)
+    streams = [generate(arguments.seed, index) for index in arguments.streams]
+    with ProcessPoolExecutor(arguments.jobs) as workers:
+        jobs = {
+            workers.submit(
+                _work, stream, arguments, [row for row in rows if row["seed"] == stream.seed]
+            ): stream
+            for stream in streams
+        }
+        for job in as_completed(jobs):
+            if error := job.exception():
+                print(f"{jobs[job]} has failed: {error!r}", flush=True)
+                continue
+            rows += job.result()
+            pd.DataFrame(rows).sort_values(["seed", "repeat", "method"]).to_csv(record, index=False)
+
+
+def table(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each stream's scores over its repeats, with the worst ``lead`` over plain and frozen first."""
+    scores = runs.pivot_table("score", ["seed", "repeat"], "method").dropna().groupby("seed").mean()
+    settings = runs.groupby("seed").first()
+    settings["experiences"] = settings["sizes"].str.count(",") + 1
+    shown = ["data", "shift", "model", "gaussian_head", "experiences", "epochs", "optimizer", "rate"]
+    scores = scores[list(METHODS)]
+    gap = scores["joint"] - scores["plain"]
+    scores["lead"] = scores["ours"] - scores[["plain", "frozen"]].max(axis=1)
+    scores["gap_closed"] = (100 * (scores["ours"] - scores["plain"]) / gap).where(gap >= MIN_GAP)
+    return settings[shown].join(scores.round(1), how="inner").sort_values("lead")
 
 
 def main() -> None:
-    halves = {"development": list(DEVELOPMENT), "held_out": list(HELD_OUT)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=["run", "table"])
-    parser.add_argument("streams", nargs="*", metavar="STREAM")
+    parser.add_argument("--seed", type=int, default=1, help="0 is for development, and 1 is reported")
+    parser.add_argument("--streams", type=int, nargs="+", default=range(STREAMS))
     parser.add_argument("--banking77", type=Path, help="the folder with its train.csv and test.csv")
-    parser.add_argument("--output", type=Path, default=Path("runs/suite"))
-    parser.add_argument("--record", type=Path, default=Path("reports/suite/runs.csv"))
+    parser.add_argument("--gas-drift", type=Path, help="an .npz file with the arrays x, y and batch")
+    parser.add_argument("--output", type=Path, default=Path("reports/suite"))
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
-    names = [name for given in arguments.streams for name in halves.get(given, [given])]
-    if unknown := set(names) - set(STREAMS):
-        parser.error(f"unknown streams {sorted(unknown)}. There are {', '.join(STREAMS)}")
-    if not arguments.banking77 and any(STREAMS[name].is_text for name in names):
-        parser.error("the encoder's streams need --banking77")
-    record: Path = arguments.record
-    for name in names:
-        new = run(name, arguments.output, arguments.banking77, arguments.jobs)
-        old = [pd.read_csv(record).query("stream != @name")] if record.exists() else []
-        record.parent.mkdir(parents=True, exist_ok=True)
-        pd.concat([*old, new]).to_csv(record, index=False)
-    for half, streams in halves.items():
-        if set(streams) & set((runs := pd.read_csv(record))["stream"]):
-            print(f"{half}\n{table(runs, streams).to_string()}\n")
+    record = arguments.output / f"seed-{arguments.seed}.csv"
+    if arguments.command == "run":
+        record_runs(arguments, record)
+    scores = table(pd.read_csv(record))
+    print(
+        scores.to_string(), scores[[*METHODS, "lead", "gap_closed"]].mean().round(1).to_string(), sep="\n\n"
+    )
+    print(f"{(scores['lead'] < -TOLERANCE).sum()} of {len(scores)} streams have failed")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,119 @@
+"""Training one method on one stream. All methods start from the same weights and see the same batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from avalanche.benchmarks import benchmark_from_datasets
+from avalanche.benchmarks.scenarios.task_aware import with_task_labels
+from avalanche.benchmarks.utils import DataAttribute, make_avalanche_dataset
+from avalanche.training import Naive
+from avalanche.training.plugins import EvaluationPlugin
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from avalanche_subspace import ConsolidationPlugin, GaussianHeadPlugin
+from benchmarks.suite import models
+from benchmarks.suite.data import Experience
+from benchmarks.suite.streams import Stream
+
+METHODS = ("plain", "frozen", "ours", "joint")
+_OPTIMIZERS: dict[str, Any] = {
+    "sgd": torch.optim.SGD,
+    "momentum": partial(torch.optim.SGD, momentum=0.9),
+    "adam": torch.optim.Adam,
+}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Accuracies in %, or for a regression 100 times the share of the variance that is explained.
+
+    Attributes:
+        final: the mean over the experiences' test samples, when the stream has ended.
+        learned: the mean over the experiences' training samples, each just after its training.
+    """
+
+    final: float
+    learned: float
+
+
+class _OnTensors(Naive):
+    """Slices its batches from tensors, which is many times quicker than a loader."""
+
+    tensors: tuple[Tensor, Tensor]
+    generator: torch.Generator
+
+    def make_train_dataloader(self, **_: Any) -> None:
+        pass
+
+    def _before_training_epoch(self, **kwargs: Any) -> None:
+        x, y = self.tensors
+        batches = torch.randperm(len(y), generator=self.generator).split(self.train_mb_size)
+        self.dataloader = [[x[rows], y[rows], torch.zeros_like(rows)] for rows in batches if len(rows) > 3]
+        super()._before_training_epoch(**kwargs)
+
+
+def train(method: str, stream: Stream, experiences: Sequence[Experience], rate: float, seed: int) -> Scores:
+    is_regression = stream.shift == "regression"
+    targets = torch.cat([part for each in experiences for part in (each.y, each.test_y)])
+    torch.manual_seed(seed)
+    outputs = targets.shape[1] if is_regression else int(targets.max()) + 1
+    model = models.build(stream.model, experiences[0].x[:2], outputs)
+    plugins: list[Any] = [ConsolidationPlugin()] if method == "ours" else []
+    if stream.gaussian_head and method != "plain":
+        plugins.append(GaussianHeadPlugin())
+    strategy = _OnTensors(
+        model=model,
+        optimizer=_OPTIMIZERS[stream.optimizer](model.parameters(), lr=rate),
+        criterion=nn.MSELoss() if is_regression else nn.CrossEntropyLoss(),
+        train_mb_size=stream.batch_size,
+        eval_mb_size=128,
+        train_epochs=stream.epochs,
+        plugins=plugins,
+        evaluator=EvaluationPlugin(loggers=[]),
+    )
+    strategy.generator = torch.Generator().manual_seed(seed)
+    score = partial(_score, model, variance=targets.var(dim=0).mean().item() if is_regression else None)
+    tasks = [(each.x, each.y) for each in experiences]
+    if method == "joint":
+        tasks = [(torch.cat([x for x, _ in tasks]), torch.cat([y for _, y in tasks]))]
+    learned = []
+    for index, experience in enumerate(_avalanche_stream(tasks)):
+        if method == "frozen" and (index or stream.model == "pretrained"):
+            _freeze(model[0])
+        strategy.tensors = tasks[index]
+        strategy.train(experience)
+        learned.append(score(*(part[:200] for part in tasks[index])))
+    return Scores(fmean(score(each.test_x, each.test_y) for each in experiences), fmean(learned))
+
+
+def _freeze(backbone: Any) -> None:
+    """Its weights and its running statistics stay."""
+    backbone.requires_grad_(False).eval()
+    for parameter in backbone.parameters():
+        parameter.grad = None
+    backbone.train = lambda _=True: backbone
+
+
+def _avalanche_stream(tasks: Sequence[tuple[Tensor, Tensor]]) -> Any:
+    sets = []
+    for x, y in tasks:
+        zeros = [0] * len(y)
+        attributes = [
+            DataAttribute(zeros if y.is_floating_point() else y.tolist(), "targets"),
+            DataAttribute(zeros, "targets_task_labels", use_in_getitem=True),
+        ]
+        sets.append(make_avalanche_dataset(TensorDataset(x, y), data_attributes=attributes))
+    return with_task_labels(benchmark_from_datasets(train=sets).train_stream)
+
+
+@torch.no_grad()
+def _score(model: nn.Module, x: Tensor, y: Tensor, variance: float | None) -> float:
+    outputs = model.eval()(x)
+    if variance is None:
+        return 100 * (outputs.argmax(dim=1) == y).float().mean().item()
+    return 100 * (1 - (outputs - y).square().mean().item() / variance)
