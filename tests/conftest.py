@@ -4,6 +4,7 @@ import torch
 from avalanche_subspace.core import frozen_statistics
 from avalanche_subspace.experiments.launch import workers
 from avalanche_subspace.heads import drift
+from avalanche_subspace.methods import consolidation, gaussian_head, proximal, task_start
 
 
 def pytest_addoption(parser):
@@ -34,4 +35,8 @@ def released_algorithms(monkeypatch):
     monkeypatch.setattr(frozen_statistics, "_with_renormalised_gradient", lambda inputs, _: inputs)
     monkeypatch.setattr(drift, "PRIOR_WEIGHT", 0.0)
     monkeypatch.setattr(drift, "_mean_squared_error", lambda *_: 0.0)
+    monkeypatch.setattr(gaussian_head, "MIN_GAIN", -2.0)
+    monkeypatch.setattr(proximal, "MIN_FISHER_TRACE_ALONE", proximal.MIN_FISHER_TRACE)
+    monkeypatch.setattr(consolidation.Consolidation, "_as_window", lambda *_: None)
+    monkeypatch.setattr(task_start.Losses, "keeps_progress", lambda *_: True)
     monkeypatch.setattr(workers, "call_each", call_each_here)  # A worker would not see these patches.

@@ -26,7 +26,7 @@ def check_range(low: float, high: float = math.inf, /, **values: Any) -> None:
             raise ValueError(f"{name} must be a number {span}, not {value!r}")
 
 
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 

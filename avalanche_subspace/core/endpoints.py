@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from avalanche_subspace.core import adapters, mutation
 from avalanche_subspace.core.isolation import replaced
+from avalanche_subspace.core.spectral_norm import refit_spectral_norms
 from avalanche_subspace.core.tensors import at_least_float32, fits_within, resized_like, unflatten
 from avalanche_subspace.core.weights import Weights
 
@@ -77,6 +78,8 @@ class Endpoints:
         """Move the live model, or only its tensors of these ``names``, to a point of the straight line."""
         names = (*self.parameters, *self.buffers) if names is None else names
         self._load((name, self.on_line(name, position)) for name in names)
+        if self.buffers and 0 < position < 1:
+            refit_spectral_norms(self.weights.model)
 
     def load_point(self, vector: Tensor, position: float) -> None:
         """Load the changed parameters from a flat vector, and put the buffers on the straight line."""

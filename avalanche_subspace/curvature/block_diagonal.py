@@ -13,6 +13,7 @@ from avalanche_subspace.curvature.blocks.diagonal import DiagonalBlock
 from avalanche_subspace.curvature.blocks.kronecker import KroneckerBlock
 from avalanche_subspace.curvature.blocks.lora import LoRABlock
 from avalanche_subspace.curvature.layers import layer_fits, live_layout
+from avalanche_subspace.curvature.layers.fused import with_inner_layers
 
 Summable = TypeVar("Summable", KroneckerBlock, DiagonalBlock)
 
@@ -35,6 +36,12 @@ class BlockDiagonal:
     def __add__(self, later: "BlockDiagonal") -> "BlockDiagonal":
         return BlockDiagonal(_summed(self.layers, later.layers), _summed(self.diagonals, later.diagonals))
 
+    def __mul__(self, weight: float) -> "BlockDiagonal":
+        return BlockDiagonal(
+            {name: block * weight for name, block in self.layers.items()},
+            {name: block * weight for name, block in self.diagonals.items()},
+        )
+
     def selected(self, patterns: Sequence[str] | None) -> "BlockDiagonal":
         """The blocks of the parameters that ``patterns`` select. A layer goes with its weight."""
         return BlockDiagonal(
@@ -47,7 +54,7 @@ class BlockDiagonal:
 
         Call this before applying any block.
         """
-        modules = weights.modules()
+        modules = with_inner_layers(weights)
         names = weights.parameter_names()
         layers = {}
         for name, block in self.layers.items():
@@ -107,7 +114,7 @@ class BlockDiagonal:
 
     def check_fits(self, weights: Weights) -> None:
         """Refuse a model that is not the measured one, or a grown version of it."""
-        modules = weights.modules()
+        modules = with_inner_layers(weights)
         misfits = [
             name
             for name, block in self.layers.items()

@@ -11,6 +11,7 @@ from avalanche_subspace.core.data.loaders import Data, Forward, as_objective
 from avalanche_subspace.core.data.objective import Objective
 from avalanche_subspace.core.data.sampling import OUTPUTS, Outputs, output_passes
 from avalanche_subspace.core.data.structure import ModelStructure
+from avalanche_subspace.core.data.targets import inverse_scale
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.precision import full_precision
 from avalanche_subspace.core.state import StateDict, check_header, with_header
@@ -243,6 +244,7 @@ class Curvature:
             tasks=1,
             # Real values have no softmax. Their Fisher information is that of a unit Gaussian.
             fisher_trace=1.0 if outputs == "values" else moments.fisher_trace,
+            inverse_scale=inverse_scale(objective, seed, outputs),
             outputs=outputs,
         )
 

@@ -19,6 +19,7 @@ class TaskSum:
         gauss_newton: the sum at its true scale, with logits centred, if it was measured.
         fisher: the sum of the Fisher information matrices at their true scale, if it was measured.
         fisher_trace: the sum of the tasks' mean 1 − Σp², the trace of the softmax's Fisher information.
+        inverse_scale: the sum of 1 / σ over the tasks of a regressor, whose targets have the deviation σ.
         outputs: what the latest task was measured on, if that is known.
         structure: what the latest task's data has shown of the model.
     """
@@ -28,6 +29,7 @@ class TaskSum:
     fisher: BlockDiagonal | None = None
     tasks: int = 0
     fisher_trace: float = 0.0
+    inverse_scale: float = 0.0
     outputs: Outputs | None = None
     structure: ModelStructure = field(default_factory=ModelStructure)
 
@@ -58,8 +60,20 @@ class TaskSum:
             fisher=_sum_if_both(self.fisher, later.fisher),
             tasks=self.tasks + later.tasks,
             fisher_trace=self.fisher_trace + later.fisher_trace,
+            inverse_scale=self.inverse_scale + later.inverse_scale,
             outputs=later.outputs,
             structure=later.structure,
+        )
+
+    def __mul__(self, weight: float) -> "TaskSum":
+        """The same tasks, each of which counts ``weight`` times as much. Their number stays."""
+        return replace(
+            self,
+            normalised=self.normalised * weight,
+            gauss_newton=None if self.gauss_newton is None else self.gauss_newton * weight,
+            fisher=None if self.fisher is None else self.fisher * weight,
+            fisher_trace=self.fisher_trace * weight,
+            inverse_scale=self.inverse_scale * weight,
         )
 
     def state_dict(self) -> StateDict:
@@ -70,6 +84,7 @@ class TaskSum:
             "scaled": None if self.gauss_newton is None else save_blocks(self.gauss_newton),
             "fisher": None if self.fisher is None else save_blocks(self.fisher),
             "spread": self.fisher_trace,
+            "inverse_scale": self.inverse_scale,
             "outputs": self.outputs,
             "roles": self.structure.state_dict(),
         }
@@ -82,6 +97,7 @@ class TaskSum:
             fisher=None if state["fisher"] is None else load_blocks(state["fisher"]),
             tasks=state["tasks"],
             fisher_trace=state["spread"],
+            inverse_scale=state.get("inverse_scale", 0.0),
             outputs=state.get("outputs"),
             structure=ModelStructure.from_state_dict(state["roles"]),
         )

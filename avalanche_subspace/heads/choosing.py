@@ -71,6 +71,14 @@ class Chooser:
         row, column = divmod(int(self.scores.argmin()), len(SHARES))
         return SHRINKAGES[row], SHARES[column]
 
+    def accuracy(self, gaussians: Gaussians) -> float:
+        """The accuracy of these Gaussians on the validation samples, among all classes, or 0 without any."""
+        features, labels = map(torch.cat, zip(*self._held, strict=True))
+        if not len(labels):
+            return 0.0
+        best = torch.cat([gaussians(batch).argmax(dim=1) for batch in features.split(_SCORING_BATCH_SIZE)])
+        return (gaussians.class_ids[best].cpu() == labels).float().mean().item()
+
     def _validation_losses(self, old: Classes, features: Tensor, labels: Tensor) -> Tensor:
         """The log loss of each setting, among the new classes only.
 

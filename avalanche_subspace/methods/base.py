@@ -84,8 +84,8 @@ class Method(ABC, Generic[ConfigType]):
     def check(self) -> None:
         """Refuse, before any training, what would fail later."""
 
-    def begin_task(self) -> None:
-        """Called once the model has its shape for the task, before the first step."""
+    def begin_task(self, task: Objective, index: int) -> None:
+        """Called with a task's data once the model has its shape for it, before the first step."""
 
     def after_backward(self) -> None:
         """Called when the gradients are ready, before any method changes them."""

@@ -1,66 +1,65 @@
 """Stop forgetting with no settings: a proximal step after each update, and a merge after each task."""
 
-from dataclasses import asdict, dataclass
+import warnings
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from avalanche_subspace.core.adapters import lora_adapters
-from avalanche_subspace.core.checks import check_counts, check_range
-from avalanche_subspace.core.data.loaders import Criterion, Data, Forward, LoaderObjective
-from avalanche_subspace.core.data.losses import loss_terms, mean_loss
-from avalanche_subspace.core.data.objective import Objective
-from avalanche_subspace.core.data.sampling import Outputs
+from avalanche_subspace.core import pretrained
+from avalanche_subspace.core.checks import check_choice, check_counts, check_range
+from avalanche_subspace.core.data.features import NoFeaturesError
+from avalanche_subspace.core.data.loaders import Criterion, Data, Forward
+from avalanche_subspace.core.data.objective import Objective, Passes
+from avalanche_subspace.core.data.sampling import Outputs, output_passes
+from avalanche_subspace.core.data.structure import ModelStructure
+from avalanche_subspace.core.data.targets import sampled_labels
 from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
-from avalanche_subspace.core.precision import full_precision
-from avalanche_subspace.core.tensors import at_least_float32
-from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
-from avalanche_subspace.curvature.blocks.kronecker import KroneckerBlock
+from avalanche_subspace.core.state import StateDict
+from avalanche_subspace.core.weights import Patterns, Weights, as_patterns, is_selected
 from avalanche_subspace.curvature.curvature import Curvature
 from avalanche_subspace.curvature.factors import DEFAULT_RANK
+from avalanche_subspace.curvature.task_sum import TaskSum
+from avalanche_subspace.methods.merge import buffers
 from avalanche_subspace.methods.merge.interpolation import Interpolation
+from avalanche_subspace.methods.outcome import Outcome, old_change
 from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
-from avalanche_subspace.methods.proximal import SCALE_WITH_MERGE, ProximalStep
+from avalanche_subspace.methods.proximal import SCALE_ALONE, SCALE_WITH_MERGE, ProximalStep
 from avalanche_subspace.methods.summaries import KroneckerSummary
+from avalanche_subspace.methods.task_start import Losses, sampled_loss
+from avalanche_subspace.methods.window import Window
 
 # What the merge adds to every factor's eigenvalues. It was chosen together with the proximal step's
 # constants.
 MERGE_DAMPING = 0.05
-# Enough samples for the outcome's two losses, at a small share of the cost of measuring the curvature.
-_OUTCOME_SAMPLES = 256
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a task has learned, and what that has cost the earlier ones.
-
-    Attributes:
-        loss_before: the loss on some of its samples, with the protected weights as they were when it
-            began, and free ones such as task heads as trained. It is None for the first task, and where the
-            loss is not known.
-        loss: the same at the weights that it leaves.
-        old_change: the estimated root mean square by which it has moved an output of the earlier tasks.
-    """
-
-    loss_before: float | None = None
-    loss: float | None = None
-    old_change: float = 0.0
+# The merge leaves a task at least this share of the fall in its loss.
+MIN_KEPT_PROGRESS = 0.93
+# Until it does, the odds t / (1 − t) of its position are multiplied by these factors in turn.
+_ODDS_FACTORS = (1, 3, 9, 27, 81, 243)
+# Under a Gaussian head, the merge counts pretraining as so many samples.
+PRETRAINING_SAMPLES = 5000
+# A task starts a new window if more than this share of its samples are of new classes.
+_NEW_SHARE = 1 / 3
+# Running statistics need about so many steps to leave their initial values, and are not frozen before.
+_STATISTICS_STEPS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConsolidationConfig(ProtectiveConfig):
     strength: float
     rank: int | None
+    pretrained: bool | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_range(0, 1e9, strength=self.strength)
         check_counts(rank=1 if self.rank is None else self.rank)
+        check_choice("pretrained", self.pretrained, (None, True, False))
 
 
 class Consolidation(ProtectiveMethod[ConsolidationConfig]):
-    """Learn task after task without forgetting, with no stored sample and nothing to tune.
+    """Learn task after task without forgetting, and with no stored sample.
 
     Keep the learning rate that suits plain training. The method keeps the earlier tasks' K-FAC ``Curvature``
     C, in which each task has a mean eigenvalue of 1, and uses it in two ways. θ₀ are the weights at the start
@@ -74,15 +73,25 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
 
     Here c is the layer's true mean eigenvalue for one output, so μ suits any optimiser, schedule and scale of
     the loss. L is the number of layers. s is the earlier tasks' mean of 1 − Σp² for the softmax p, and at
-    least 0.05. The last factor never falls below a tenth.
+    least 0.05. For a regressor it is 0.5 over the targets' standard deviation. The last factor never falls
+    below a tenth.
 
     **A merge** ends each task. ``consolidate`` moves the weights part of the way back to θ₀, furthest in the
     directions where the earlier tasks' curvature is large against the new task's. After T earlier tasks, that
-    is the position 1 / (1 + strength · T) of the ``CurvaturePath``. It then adds the new task to C.
+    is the position 1 / (1 + strength · T) of the ``CurvaturePath``, or a later one if the task would
+    otherwise keep less than 93 % of the fall in its loss. It then adds the new task to C.
+
+    **Tasks without a shift are joined.** If a task's loss begins about where that of the task before has
+    ended, and most of its classes are known, the two count as one. Such a run of tasks is called a window.
+    Training within it is held back only by the tasks before the window, and is not merged. While
+    windows average under 120 steps, the strength is smaller in proportion, except under a Gaussian head.
+
+    **A pretrained model** counts as an earlier task, whose curvature is measured on the first task's data.
 
     Task heads and new rows of a head train freely. BatchNorm keeps, and trains with, the first task's
-    statistics. Besides the curvature, the method stores one copy of the weights that train, and a second one
-    during a step.
+    statistics, unless the tasks so far have had fewer than 40 steps. Besides the curvature, the method stores
+    one copy of the weights that train, and a second one during a step. During a window, and after a task of
+    fewer than 120 steps, it holds up to twice as much.
 
     Args:
         model: the model to train. It may be compiled or wrapped in ``DistributedDataParallel``.
@@ -94,6 +103,8 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         outputs: what to keep, as for ``Curvature``. By default, that is what the model predicts from: the
             ``"features"`` once a ``GaussianHead`` has given its loss or been updated, and else the
             ``"logits"``.
+        pretrained: whether the initial weights are worth keeping. By default they are if most of the weight
+            matrices have been trained, which their singular values show.
 
     Examples:
         >>> consolidation = Consolidation(model)
@@ -117,89 +128,282 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         forward: Forward | None = None,
         rank: int | None = DEFAULT_RANK,
         outputs: Outputs | None = None,
+        pretrained: bool | None = None,
     ) -> None:
         weights = Weights.of(model)
         patterns = as_patterns(parameters)
         config = ConsolidationConfig(
-            strength=strength, samples=samples, parameters=patterns, rank=rank, outputs=outputs
+            strength=strength,
+            samples=samples,
+            parameters=patterns,
+            rank=rank,
+            outputs=outputs,
+            pretrained=pretrained,
         )
         summary = KroneckerSummary(weights, samples=samples, parameters=patterns, rank=rank)
         self._curvature = summary.curvature
         self._proximal_step = ProximalStep(self._curvature, SCALE_WITH_MERGE * strength)
         super().__init__(weights, config, summary, self._proximal_step, forward)
+        # The latest window. There is none before the first task, or after one whose loss is not known.
+        self._window: Window | None = None
+        # Whether the present task continues it, if the host has shown the task's data before its training.
+        self._continues: bool | None = None
+        self._seen_classes: set[int] = set()
+        self._is_pretrained = False
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
     ) -> Outcome:
         """End a task. This may move the weights. Before any training, it keeps what a pretrained model knows.
 
+        If the task's training has diverged, this goes back to the weights with which the task began, and
+        raises a ``FloatingPointError``.
+
         Args:
             batches: any iterable of the task's batches, such as a ``DataLoader``, or their ``Curvature``.
-                Labels are not needed.
+                Without labels the loss is not known, so tasks are not joined and the merge is not checked.
             forward: ``forward(model, batch)`` gives the outputs, for this call.
-            criterion: ``criterion(outputs, targets)`` gives the loss in the outcome. By default that is the
-                output's own ``loss``, or the cross-entropy with labels of classes.
+            criterion: ``criterion(outputs, targets)`` gives the task's loss. By default that is the output's
+                own ``loss``, or the cross-entropy with labels of classes.
         """
         return self._consolidate(self.as_task(batches, forward, criterion), self.tasks)
+
+    def remember(self, batches: Data | Curvature, *, forward: Forward | None = None) -> None:
+        """Protect a task from now on, without a merge. The arguments are as for ``consolidate``."""
+        super().remember(batches, forward=forward)
+        self._close_window()
+        self._window = None
+        self._host.update_frozen_statistics()
+
+    # The host's hooks.
+
+    def begin_task(self, task: Objective, index: int) -> None:
+        if self._task_start.steps:  # A stopped run goes on in the middle of its task.
+            return
+        seed = self._seed(index)
+        with private_randomness(seed):
+            if self._has_nothing_yet:
+                self._protect_if_pretrained(task, index)
+            elif self._window is not None and self._window.may_go_on:
+                self._continues = self._continues_window(task, seed, sampled_loss(task, seed))
+                if self._continues:
+                    self._open_window()
+                else:
+                    self._close_window()
+
+    def before_step(self, optimizer: Any) -> None:
+        is_open = self._window is not None and self._window.is_open
+        self._proximal_step.scale = (SCALE_ALONE if is_open else SCALE_WITH_MERGE) * self._strength
+        super().before_step(optimizer)
+
+    def frozen_statistics(self) -> list[nn.Module]:
+        window = self._window
+        if window is None or self._is_pretrained or self._has_gaussian_head:
+            return super().frozen_statistics()
+        return super().frozen_statistics() if window.total_steps >= _STATISTICS_STEPS else []
 
     def end_task(self, task: Objective, index: int) -> dict[str, float]:
         figures = asdict(self._consolidate(task, index))
         return {f"Consolidation/{name}": value for name, value in figures.items() if value is not None}
 
+    # The end of a task.
+
     def _consolidate(self, task: Objective | Curvature, index: int) -> Outcome:
-        endpoints = Endpoints(self.weights, start=self._proximal_step.start)
-        seed = derived_seed(self.NAME, "path", index)
-        try:
-            with private_randomness(seed):
-                outcome = (
-                    self._merge(endpoints, task, seed)
-                    if endpoints.changed
-                    else Outcome(loss=_loss(task, seed))
-                )
-                self.add_task(task, index)
-        except BaseException:
-            endpoints.load_end()  # The trained weights must not be lost.
-            raise
+        seed = self._seed(index)
+        with private_randomness(seed):
+            endpoints = self.since_task_start()
+            losses = self.check_training(task, seed, endpoints)
+            continues = self._continues
+            if continues is None:
+                continues = self._continues_window(task, seed, losses and losses.before)
+            try:
+                with self._rolled_back_on_error():
+                    if continues and losses and isinstance(task, Objective):
+                        outcome = self._join_window(task, seed, endpoints, losses)
+                    else:
+                        outcome = self._start_window(task, index, seed, endpoints, losses)
+                    if isinstance(task, Objective):
+                        self._seen_classes.update(sampled_labels(task, seed))
+            except BaseException:
+                endpoints.load_end()  # The trained weights must not be lost.
+                raise
+        self._continues = None
         return outcome
 
-    def _merge(self, endpoints: Endpoints, task: Objective | Curvature, seed: int) -> Outcome:
-        with endpoints.substituted(endpoints.start):
-            loss_before = _loss(task, seed)
-        if self.config.strength:
-            if isinstance(task, Curvature):
-                new = self._curvature.checked_sum_of(task, self._outputs())
-            else:
-                new = self._curvature.measure(task, seed, outputs=self._outputs())
-            interpolation = Interpolation(
-                endpoints, self._curvature.sum.normalised, new.normalised, MERGE_DAMPING
+    def _start_window(
+        self, task: Objective | Curvature, index: int, seed: int, endpoints: Endpoints, losses: Losses | None
+    ) -> Outcome:
+        """End a task that differs from the one before: merge it, and add it to the earlier tasks."""
+        window = self._as_window(task, losses) if losses and isinstance(task, Objective) else None
+        # Running statistics that have followed the training must be estimated again after the merge.
+        passes = None
+        if not self.frozen_statistics() and isinstance(task, Objective):
+            passes = output_passes(task, buffers.SAMPLES, seed)
+        # A plain loop shows a task's data only now, so what ``begin_task`` does may have to be made up for.
+        self._close_window()
+        if self._has_nothing_yet and endpoints.changed and isinstance(task, Objective):
+            endpoints.load_start()
+            self._protect_if_pretrained(task, index)
+            endpoints.load_end()
+
+        if self.tasks and endpoints.changed:
+            loss = self._merge(endpoints, task, seed, losses, passes)
+            change = old_change(self.weights, endpoints.start, self._curvature.sum)
+            outcome = Outcome(losses and losses.before, loss, change)
+            self._warn_if_unlearned(outcome)
+        else:
+            outcome = Outcome(loss=losses.after if losses else sampled_loss(task, seed))
+        self._window = window and replace(window.after(self._window), last_loss=outcome.loss or 0.0)
+        self._add_window(task, index)
+        return outcome
+
+    def _merge(
+        self,
+        endpoints: Endpoints,
+        task: Objective | Curvature,
+        seed: int,
+        losses: Losses | None,
+        passes: Passes | None,
+    ) -> float | None:
+        """Move the weights part of the way back, and return the loss there. ``passes`` refit the buffers."""
+        if not self.config.strength:
+            return losses and losses.after
+        earlier_tasks: float = self.tasks
+        if isinstance(task, Curvature):
+            new = self._curvature.checked_sum_of(task, self._outputs())
+        else:
+            new = self._curvature.measure(task, seed, outputs=self._outputs())
+            if self._is_pretrained and self._has_gaussian_head:
+                earlier_tasks += PRETRAINING_SAMPLES / _sample_count(task)
+        old = self._curvature.sum
+        data = None if passes is None else (None, passes)
+        interpolation = Interpolation(endpoints, old.normalised, new.normalised, MERGE_DAMPING, data)
+        for factor in _ODDS_FACTORS:
+            interpolation.load(1 / (1 + self._strength * earlier_tasks / factor))
+            loss = sampled_loss(task, seed)
+            if losses is None or loss is None or self._has_gaussian_head:
+                break
+            if losses.keeps_progress(loss, MIN_KEPT_PROGRESS / max(self.config.strength, 1)):
+                break
+        return loss
+
+    def _warn_if_unlearned(self, outcome: Outcome) -> None:
+        before, loss = outcome.loss_before, outcome.loss
+        if self._window is None or self._has_gaussian_head or before is None or loss is None:
+            return
+        if loss >= before > 2 * abs(self._window.last_loss):
+            warnings.warn(
+                f"The task has not been learned: its loss went from {before:.3g} to {loss:.3g}. Check the "
+                "learning rate, or lower the consolidation's strength.",
+                stacklevel=2,
             )
-            interpolation.load(1 / (1 + self.config.strength * self.tasks))
-        return Outcome(loss_before, _loss(task, seed), self._old_change(endpoints.start))
 
-    @torch.no_grad()
-    def _old_change(self, start: dict[str, Tensor]) -> float:
-        """√(δᵀ·C·δ) for one output of one earlier task, at C's true scale."""
-        live = self.weights.parameters()
-        adapters = list(lora_adapters(self.weights))
+    # Windows.
 
-        def delta(name: str) -> Tensor:
-            change = at_least_float32(live[name]) - start[name]
-            for adapter in adapters:
-                if adapter.weight == name:
-                    change += adapter.product(live) - adapter.product(start)
-            return change
+    def _continues_window(self, task: Objective | Curvature, seed: int, loss_before: float | None) -> bool:
+        window = self._window
+        if window is None or not window.may_go_on or loss_before is None or isinstance(task, Curvature):
+            return False
+        labels = sampled_labels(task, seed)
+        has_new_classes = sum(label not in self._seen_classes for label in labels) > _NEW_SHARE * len(labels)
+        return not has_new_classes and window.is_continued_by(loss_before, [*self.weights.trainable()])
 
-        old = self._curvature.sum.normalised.for_model(self.weights).restricted(live)
-        with full_precision(self.weights.device):
-            forms = old.quadratic_forms(delta)
-        total = 0.0
-        for name, block in old.blocks().items():
-            tasks = block.total_weight if isinstance(block, KroneckerBlock) else self.tasks
-            total += forms[name].item() * block.true_mean_eigenvalue / tasks
-        return (total / self.tasks) ** 0.5
+    def _as_window(self, task: Objective, losses: Losses) -> Window:
+        return Window(*losses, self._task_start.steps, _sample_count(task), [*self.weights.trainable()])
+
+    def _join_window(self, task: Objective, seed: int, endpoints: Endpoints, losses: Losses) -> Outcome:
+        """End a task that continues the window. The proximal step keeps the θ₀ that it has."""
+        self._open_window()
+        assert self._window is not None and self._window.curvature is not None
+        earlier = self._curvature.sum
+        layouts = earlier.normalised if earlier.tasks else self._window.curvature.normalised
+        curvature = self._curvature.measure(task, seed, outputs=self._outputs(), like=layouts)
+        curvature = curvature.with_structure(ModelStructure.observe(self.weights, task, seed))
+        self._window = self._window.joined(self._as_window(task, losses), curvature, self.config.samples)
+        self._task_start.reset()
+        self._host.update_frozen_statistics()
+        return Outcome(*losses, old_change(self.weights, endpoints.start, earlier))
+
+    def _open_window(self) -> None:
+        """Take the latest window out of the earlier tasks, unless it is open already."""
+        if self._window is not None and self._window.state_before is not None:
+            super().restore(self._window.state_before | self.save_steps())
+            self._window = replace(self._window, curvature=TaskSum(), state_before=None)
+
+    def _close_window(self) -> None:
+        """Add the latest window to the earlier tasks, if it is open."""
+        if self._window is not None and self._window.curvature is not None:
+            curvature = Curvature(self.weights, scaled=False)
+            curvature.restore(self._window.curvature)
+            self._add_window(curvature, self.tasks)
+
+    def _add_window(self, data: Objective | Curvature, index: int) -> None:
+        if self._window is not None:
+            # Opening it again needs the curvature without it. That is not kept for a fully trained window,
+            # except for the first, before which there is none.
+            may_open = self._window.is_short or not self.tasks
+            state_before = self.save_tasks() if may_open else None
+            self._window = replace(self._window, curvature=None, state_before=state_before)
+        self.add_task(data, index)
+
+    # Pretrained models.
+
+    @property
+    def _has_nothing_yet(self) -> bool:
+        return not self.tasks and self._window is None
+
+    def _protect_if_pretrained(self, task: Objective, index: int) -> None:
+        """Add the present weights as an earlier task. An untrained head is left out, and so trains freely."""
+        setting = self.config.pretrained
+        if not (pretrained.is_pretrained(self.weights) if setting is None else setting):
+            return
+        head = pretrained.fresh_head(self.weights)
+        backbone = [
+            name for name in self.weights.covered(self.config.parameters) if not is_selected(name, head)
+        ]
+        if not backbone:
+            return
+        seed = derived_seed(self.NAME, "pretrained")
+        try:
+            outputs: Outputs = "features" if head else self._outputs()
+            measured = self._curvature.measure(task, seed, outputs=outputs, patterns=backbone)
+        except NoFeaturesError:
+            measured = self._curvature.measure(task, seed, outputs=self._outputs(), patterns=backbone)
+        self.add_task(task, index, measured)
+        self._is_pretrained = True
+
+    @property
+    def _has_gaussian_head(self) -> bool:
+        """Such a head learns a task from the features, so the loss does not say how well that has gone."""
+        return self._outputs() == "features"
+
+    @property
+    def _strength(self) -> float:
+        """Short tasks have little to lose, and no steps to spare. Under a Gaussian head they need none."""
+        if self._window is None or self._has_gaussian_head:
+            return self.config.strength
+        return self.config.strength * self._window.mean_fullness
+
+    def _seed(self, index: int) -> int:
+        return derived_seed(self.NAME, "path", index)
+
+    # State.
+
+    def save(self) -> StateDict:
+        return super().save() | {
+            "window": self._window and self._window.state_dict(),
+            "continues": self._continues,
+            "classes": sorted(self._seen_classes),
+            "pretrained": self._is_pretrained,
+        }
+
+    def restore(self, state: StateDict) -> None:
+        self._window = Window.from_state_dict(state["window"]) if state.get("window") else None
+        self._continues = state.get("continues")
+        self._seen_classes = set(state.get("classes", ()))
+        self._is_pretrained = state.get("pretrained", False)
+        super().restore(state)
 
 
-def _loss(task: Objective | Curvature, seed: int) -> float | None:
-    if isinstance(task, Curvature) or (isinstance(task, LoaderObjective) and not task.knows_loss()):
-        return None
-    return mean_loss(task, loss_terms(task, _OUTCOME_SAMPLES, seed))
+def _sample_count(task: Objective) -> int:
+    return task.population * task.row_size

@@ -37,9 +37,9 @@ def refuse_unprotected(names: Sequence[str], method: str) -> None:
     if names:
         raise ValueError(
             f"{listed(names)} can train, and {method} does not protect {'them' if len(names) > 1 else 'it'}: "
-            "new, renamed or frozen since the old data was measured. Call remember() on that data with the "
-            "model as it is now, or freeze what must not train. To let a new head train freely, name the "
-            "other layers in parameters=."
+            "new, renamed or frozen since the old data was measured, or deciding the outputs without a "
+            "gradient from them. Call remember() on that data with the model as it is now, or freeze what "
+            "must not train. To let a new head train freely, name the other layers in parameters=."
         )
 
 

@@ -23,6 +23,8 @@ from avalanche_subspace.heads.gaussians import Gaussians, install
 
 # A function that runs the model on a batch, and that batch's labels.
 LabelledPass = tuple[Callable[[], Any], Tensor]
+# A task's change of the backbone stays if it raises the accuracy on that task by this much.
+MIN_GAIN = 0.02
 
 
 class GaussianHead:
@@ -38,6 +40,11 @@ class GaussianHead:
     exemplars, a prior keeps the old classes near their place, and the map's error on held-out classes widens
     the shared covariance.
 
+    Drift always costs the old classes something, so it must be worth it. If a task's training has raised the
+    accuracy on that task by less than 2 points, ``update`` puts the backbone back to the weights from before
+    the task, under which all statistics are exact. It never does so with exemplars, or if the task has all
+    the old classes.
+
     Each class's covariance is a mixture of its own, of which the top 48 directions are kept, and the shared
     one. The share of its own covariance and the shrinkage of the shared one are chosen on training samples,
     which are held out of the statistics during that choice. For C classes and D features the head stores
@@ -51,6 +58,7 @@ class GaussianHead:
         model: a classifier with one head, which may grow.
         layer: the name of its last layer, if that is not its last ``nn.Linear``.
         carry: whether to use drift compensation, which moves the old Gaussians along with the features.
+        rollback: whether drift compensation may undo a task's change of the backbone, as described above.
         forward: as for ``Curvature``.
 
     Examples:
@@ -70,10 +78,12 @@ class GaussianHead:
         *,
         layer: str | None = None,
         carry: bool = True,
+        rollback: bool = True,
         forward: Forward | None = None,
     ) -> None:
         self.weights = Weights.of(model)
         self.carry = carry
+        self.rollback = rollback
         self._forward = forward
         self.layer = last_layer_name(self.weights) if layer is None else layer
         module = self.weights.modules().get(self.layer)
@@ -141,29 +151,54 @@ class GaussianHead:
         }
 
     @torch.no_grad()
-    def learn(self, batches: Iterable[LabelledPass], exemplars: Iterable[LabelledPass]) -> None:
-        """Compensate the old classes for the drift, add the task's classes, and refit the Gaussians."""
-        classes = self.gaussians.statistics()
-        chooser = Chooser(self.chooser.scores)
+    def learn(self, batches: Iterable[LabelledPass], exemplars: Iterable[LabelledPass]) -> bool:
+        """Add the task's classes, and refit the Gaussians. Return whether the backbone was rolled back."""
+        endpoints = self._drift_endpoints() if self.gaussians.width else None
+        # The task under the trained backbone, and under the earlier one.
+        trained, untrained = Chooser(self.chooser.scores), Chooser(self.chooser.scores)
         drift = Drift()
-        endpoints = self._drift_endpoints() if classes.each else None
+        may_roll_back = self.rollback
         with private_randomness(0):
             for run, labels in with_progress(batches, "Class statistics"):
                 features = self.features(run)
                 labels = _checked_class_ids(labels, len(features))
-                chooser.add(features, labels)
+                trained.add(features, labels)
                 if endpoints is not None:
-                    drift.add(self._earlier_features(endpoints, run), features, labels)
-            if not chooser.new.each:
+                    earlier_features = self._earlier_features(endpoints, run)
+                    drift.add(earlier_features, features, labels)
+                    if may_roll_back:
+                        untrained.add(earlier_features, labels)
+            if not trained.new.each:
                 raise ValueError("The data has no batches. A generator that training has used up is empty.")
             if endpoints is not None:
                 for run, _ in exemplars:
                     drift.add_exemplars(self._earlier_features(endpoints, run), self.features(run))
-        if endpoints is not None:
+                    may_roll_back = False
+        has_all_old_classes = trained.new.each.keys() >= set(self.gaussians.class_ids.tolist())
+        if endpoints is None or has_all_old_classes or not may_roll_back:
+            self._adopt(trained, self._fitted(trained, drift if endpoints else None))
+            return False
+        compensated, exact = self._fitted(trained, drift), self._fitted(untrained, None)
+        if trained.accuracy(compensated) >= untrained.accuracy(exact) + MIN_GAIN:
+            self._adopt(trained, compensated)
+            return False
+        endpoints.load_start()
+        self._adopt(untrained, exact)
+        return True
+
+    def _fitted(self, task: Chooser, drift: Drift | None) -> Gaussians:
+        """New Gaussians for the task's classes and the old ones, which follow any ``drift``."""
+        classes = self.gaussians.statistics()
+        if drift is not None:
             drift.compensate(classes)
-        shrinkage, share = chooser.finish(classes)
-        self.gaussians.fit(classes, shrinkage, share, self.weights.device)
-        self.chooser = Chooser(chooser.scores)
+        shrinkage, share = task.finish(classes)
+        gaussians = Gaussians()
+        gaussians.fit(classes, shrinkage, share, self.weights.device)
+        return gaussians
+
+    def _adopt(self, task: Chooser, gaussians: Gaussians) -> None:
+        self.gaussians.load_state_dict(gaussians.state_dict(), assign=True)
+        self.chooser = Chooser(task.scores)
 
     def features(self, run: Callable[[], Any]) -> Tensor:
         """Run the model in evaluation mode, and return the last layer's input on the CPU.

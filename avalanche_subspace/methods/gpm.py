@@ -22,6 +22,7 @@ from avalanche_subspace.curvature.curvature import Curvature
 from avalanche_subspace.curvature.estimation.estimator import Estimator
 from avalanche_subspace.curvature.functions import SpectralFunction
 from avalanche_subspace.curvature.layers import factorable_layers, layer_fits, live_layout
+from avalanche_subspace.curvature.layers.fused import with_inner_layers
 from avalanche_subspace.curvature.storage import load_layout, save_layout
 from avalanche_subspace.methods.preconditioned import PreconditionedStep
 from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
@@ -175,7 +176,7 @@ class InputBases(TaskSummary):
 
     def blocks(self) -> dict[str, Block]:
         weights = self._weights
-        modules = weights.modules()
+        modules = with_inner_layers(weights)
         names = weights.parameter_names()
         trainable = weights.trainable()
         blocks: dict[str, Block] = {}
@@ -211,7 +212,7 @@ class InputBases(TaskSummary):
         self._used = dict(state["kept"].get("fixed", {}))
 
     def check_fits(self) -> None:
-        modules = self._weights.modules()
+        modules = with_inner_layers(self._weights)
         layers = [
             name
             for name, block in self._layers.items()

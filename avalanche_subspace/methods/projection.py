@@ -132,7 +132,7 @@ class SubspaceProjection(Method[ProjectionConfig]):
         solver_vectors = getattr(self.config.solver, "vectors_held", lambda k: 2 * k)(k)
         sampling.check_memory(self.weights, self.config.parameters, k, solver_vectors + k)
 
-    def begin_task(self) -> None:
+    def begin_task(self, task: Objective, index: int) -> None:
         self._hessians = None
         self._restored_sampler = None
 
@@ -170,7 +170,7 @@ class SubspaceProjection(Method[ProjectionConfig]):
         self._load(self._before_step)
 
     def end_task(self, task: Objective, index: int) -> dict[str, float]:
-        self.begin_task()  # The task's samples are not needed any more.
+        self.begin_task(task, index)  # The task's samples are not needed any more.
         return {}
 
     def corrected_parameters(self) -> dict[str, Tensor]:

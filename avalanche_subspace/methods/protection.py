@@ -48,8 +48,9 @@ class Protection(ProtectiveMethod[ProtectionConfig]):
     """Correct each step with the earlier tasks' curvature C, in which each task has a mean eigenvalue of 1.
 
     By default, each step is followed by the proximal step of ``Consolidation``, with three times its
-    coefficient and without its merge. With a ``strength`` s, each step is preconditioned instead: the change
-    that the optimiser has made is multiplied by (I + s·C)⁻¹. Both work with momentum, weight decay and Adam.
+    coefficient, a floor of 0.15 on 1 − Σp², and no merge. With a ``strength`` s, each step is preconditioned
+    instead: the change that the optimiser has made is multiplied by (I + s·C)⁻¹. Both work with momentum,
+    weight decay and Adam.
 
     Related work: the online Laplace approximation (Ritter et al., 2018) and natural continual learning (Kao
     et al., 2021).
@@ -139,12 +140,15 @@ class Protection(ProtectiveMethod[ProtectionConfig]):
             criterion: ``criterion(outputs, targets)`` gives the loss whose Hessian is taken. By default it
                 is the output's own ``loss``, or else the cross-entropy.
         """
-        self.add_task(self.as_task(batches, forward, criterion), self.tasks)
+        self.check_and_add(self.as_task(batches, forward, criterion), self.tasks)
 
     def expect_merge(self, is_expected: bool) -> None:
         """Say whether another method merges after each task, which calls for a weaker proximal step."""
         if isinstance(self._rule, ProximalStep):
             self._rule.scale = proximal.SCALE_WITH_MERGE if is_expected else proximal.SCALE_ALONE
+            self._rule.min_fisher_trace = (
+                proximal.MIN_FISHER_TRACE if is_expected else proximal.MIN_FISHER_TRACE_ALONE
+            )
 
     def save(self) -> StateDict:
         return super().save() | {"default_strength": self._default_strength}
@@ -159,7 +163,7 @@ class Protection(ProtectiveMethod[ProtectionConfig]):
 def _step_rule(config: ProtectionConfig, summary: TaskSummary, strength: float | None) -> StepRule:
     if strength is None:
         if isinstance(summary, KroneckerSummary) and config.projection == "soft":
-            return ProximalStep(summary.curvature, proximal.SCALE_ALONE)
+            return ProximalStep(summary.curvature, proximal.SCALE_ALONE, proximal.MIN_FISHER_TRACE_ALONE)
         strength = proximal.NOMINAL_STRENGTH
     return PreconditionedStep(
         Shrinkage(strength) if config.projection == "soft" else HardProjection(strength)

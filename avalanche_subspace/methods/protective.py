@@ -15,6 +15,7 @@ from avalanche_subspace.core.data.loaders import Criterion, Data, Forward, as_ob
 from avalanche_subspace.core.data.objective import Objective
 from avalanche_subspace.core.data.sampling import OUTPUTS, Outputs, default_outputs
 from avalanche_subspace.core.data.structure import ModelStructure
+from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
 from avalanche_subspace.core.optimizers import MasterCopies, refuse_schedule_free
 from avalanche_subspace.core.precision import full_precision
@@ -27,6 +28,7 @@ from avalanche_subspace.methods import coverage
 from avalanche_subspace.methods.base import Method, MethodConfig
 from avalanche_subspace.methods.step_rule import StepRule
 from avalanche_subspace.methods.summaries import KroneckerSummary, TaskSummary
+from avalanche_subspace.methods.task_start import Losses, TaskStart, losses_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +66,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
         self.treatment: dict[str, str] = {}
         self._summary = summary
         self._rule = rule
+        self._task_start = TaskStart(weights)
         self._structure = ModelStructure()
         self._measured_outputs: Outputs | None = None
         self._mutation_check: mutation.MutationCheck | None = None
@@ -83,7 +86,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             batches: any iterable of batches, such as a ``DataLoader``. Labels are not needed.
             forward: ``forward(model, batch)`` gives the outputs, for this call.
         """
-        self.add_task(self.as_task(batches, forward), self.tasks)
+        self.check_and_add(self.as_task(batches, forward), self.tasks)
 
     def accept_weights(self) -> None:
         """Say that you have moved the weights on purpose, outside the optimiser's steps.
@@ -133,8 +136,30 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             )
 
     def end_task(self, task: Objective, index: int) -> dict[str, float]:
-        self.add_task(task, index)
+        self.check_and_add(task, index)
         return self.free_share_figures()
+
+    def check_and_add(self, task: Objective | Curvature, index: int, measured: TaskSum | None = None) -> None:
+        seed = derived_seed(self.NAME, index)
+        with private_randomness(seed):
+            self.check_training(task, seed, self.since_task_start())
+        self.add_task(task, index, measured)
+
+    def since_task_start(self) -> Endpoints:
+        return Endpoints(self.weights, start=self._rule.start | self._task_start.tensors)
+
+    def check_training(self, task: Objective | Curvature, seed: int, endpoints: Endpoints) -> Losses | None:
+        """The task's losses, if they are known. If its steps have diverged, undo them and raise an error."""
+        losses = losses_at(endpoints, task, seed) if endpoints.changed else None
+        if evidence := self._task_start.describe_divergence(endpoints, losses):
+            endpoints.load_start()
+            self._rule.reset(self._parameters)
+            self._task_start.reset()
+            raise FloatingPointError(
+                f"{self.NAME} has gone back to the weights with which the task began, because its training "
+                f"has diverged: {evidence}"
+            )
+        return losses
 
     def add_task(self, task: Objective | Curvature, index: int, measured: TaskSum | None = None) -> None:
         """Add a task to the summary. ``index`` seeds its measurement, unless it is already ``measured``."""
@@ -156,6 +181,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
                 self.tasks += 1
             self.treatment = self._current_treatment()
         self._rule.reset(self._parameters)
+        self._task_start.reset()
 
     def add_parameters(self, old_data: Objective, names: list[str]) -> None:
         """Protect parameters that the model has gained, by measuring them alone on old data."""
@@ -176,6 +202,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
 
     def before_step(self, optimizer: Any) -> None:
         if not self.tasks:
+            self._task_start.before_step(copied_elsewhere=())
             return
         if self._before_step:  # The host was interrupted within the last step.
             self._mutation_check = None
@@ -192,7 +219,9 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             self._mutation_check = mutation.MutationCheck(self.weights, parameters.values())
             self._checked_optimizers.append(optimizer)
         self._before_step = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        had_start = bool(self._rule.start)  # Within a window, the rule keeps that of an earlier task.
         self._rule.before_step(parameters)
+        self._task_start.before_step(copied_elsewhere=() if had_start else self._rule.start)
 
     @torch.no_grad()
     def after_step(self, optimizer: Any) -> None:
@@ -273,18 +302,26 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
 
     def save(self) -> StateDict:
         """The keys belong to the stored format."""
+        return self.save_tasks() | self.save_steps()
+
+    def save_tasks(self) -> StateDict:
+        """The part of the state that describes the earlier tasks."""
         return {
             "tasks": self.tasks,
             "treatment": dict(self.treatment),
             "roles": self._structure.state_dict(),
             "outputs": self._measured_outputs,
             **self._summary.save(),
-            **self._rule.save(),
         }
+
+    def save_steps(self) -> StateDict:
+        """The part that describes the steps of the present task."""
+        return {"task_start": self._task_start.save(), **self._rule.save()}
 
     def restore(self, state: StateDict) -> None:
         self._summary.restore(state)
         self._rule.restore(state)
+        self._task_start.restore(state.get("task_start", {"steps": state.get("steps", 0)}))
         self.tasks = state["tasks"]
         self.treatment = dict(state["treatment"])
         self._structure = ModelStructure.from_state_dict(state["roles"])

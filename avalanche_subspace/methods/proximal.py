@@ -4,8 +4,7 @@ After each step of the optimiser, θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀
 task and C is the earlier tasks' curvature. That minimises ‖θ′ − θ‖² + μ·‖θ′ − θ₀‖²_C over θ′. Unlike a
 gradient step on the penalty, it is stable for any μ.
 
-The constants here were chosen on the development half of ``benchmarks/suite``, and on validation data of
-three other streams.
+The constants here were chosen on development streams and validation data, and on none that is reported.
 """
 
 from collections.abc import Collection
@@ -18,6 +17,7 @@ from avalanche_subspace.core.tensors import resized_like
 from avalanche_subspace.curvature.blocks.base import Block, Tensors
 from avalanche_subspace.curvature.curvature import Curvature
 from avalanche_subspace.curvature.functions import Shrinkage, SpectralFunction
+from avalanche_subspace.curvature.task_sum import TaskSum
 from avalanche_subspace.methods.step_rule import StepRule
 
 # The factor in front of μ where a merge follows each task, and so does part of the work.
@@ -30,6 +30,10 @@ DECAY_STEPS = 30
 MIN_DECAY = 0.1
 # A model that is sure of every old prediction would otherwise not be regularised at all.
 MIN_FISHER_TRACE = 0.05
+# The same for ``Protection``, where no merge makes up for a weak proximal step.
+MIN_FISHER_TRACE_ALONE = 0.15
+# A change of a regressor's output by one deviation of its targets matters as that of an unsure logit by 1.
+REGRESSION_WEIGHT = 0.5
 # The proximal step has no fixed gain. It reports that of a preconditioner of this usual strength.
 NOMINAL_STRENGTH = 5.0
 # A large odd multiplier, which mixes the low bits of a number into its high bits.
@@ -43,7 +47,7 @@ def proximal_coefficient(
     mean_eigenvalue: float,
     size: int,
     layers: int,
-    fisher_trace: float,
+    output_weight: float,
     step: int,
 ) -> Tensor:
     """μ = scale · d · √(c / n) · L · s / √(1 + k / 30), for one layer in one step.
@@ -57,12 +61,19 @@ def proximal_coefficient(
         size: n, the number of the layer's weights.
         layers: L, the number of layers. The square of the sum of their changes is at most L times the sum of
             the squares.
-        fisher_trace: s, the earlier tasks' mean of 1 − Σp². Logits matter less to a model that is sure.
+        output_weight: s, how much a change of an output matters.
         step: k, the number of this step within the task.
     """
     decay = max((1 + step / DECAY_STEPS) ** -0.5, MIN_DECAY)
-    sensitivity = layers * max(fisher_trace, MIN_FISHER_TRACE) * (mean_eigenvalue / size) ** 0.5
+    sensitivity = layers * output_weight * (mean_eigenvalue / size) ** 0.5
     return scale * decay * sensitivity * step_norm
+
+
+def _output_weight(old: TaskSum, min_fisher_trace: float) -> float:
+    """Logits matter less to a model that is sure. A regressor's outputs count in its targets' deviations."""
+    if old.inverse_scale:
+        return REGRESSION_WEIGHT * old.inverse_scale / old.tasks
+    return max(old.fisher_trace / old.tasks, min_fisher_trace)
 
 
 class ProximalStep(StepRule):
@@ -70,11 +81,15 @@ class ProximalStep(StepRule):
 
     Attributes:
         scale: the factor in front of μ.
+        min_fisher_trace: the least value of s for a classifier.
     """
 
-    def __init__(self, curvature: Curvature, scale: float) -> None:
+    def __init__(
+        self, curvature: Curvature, scale: float, min_fisher_trace: float = MIN_FISHER_TRACE
+    ) -> None:
         self._curvature = curvature
         self.scale = scale
+        self.min_fisher_trace = min_fisher_trace
         self._anchors: dict[str, Tensor] = {}
         self._steps = 0
 
@@ -107,7 +122,7 @@ class ProximalStep(StepRule):
                 mean_eigenvalue=block.true_mean_eigenvalue / old.tasks,
                 size=block.size,
                 layers=max(len(old.normalised.layers), 1),
-                fisher_trace=old.fisher_trace / old.tasks,
+                output_weight=_output_weight(old, self.min_fisher_trace),
                 step=self._steps,
             )
             for chunk in block.chunks(parameters):

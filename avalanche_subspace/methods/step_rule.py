@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from torch import Tensor
+
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.curvature.blocks.base import Block, Tensors
 from avalanche_subspace.curvature.functions import SpectralFunction
@@ -17,6 +19,11 @@ class StepRule:
     def gain(self) -> SpectralFunction:
         """For each eigenvalue, the factor by which a step in its direction is multiplied."""
         raise NotImplementedError
+
+    @property
+    def start(self) -> dict[str, Tensor]:
+        """The parameters as they were at the start of the task, if the rule keeps them."""
+        return {}
 
     def before_step(self, parameters: Tensors) -> None:
         """Called with the parameters that the step will be corrected on."""

@@ -69,7 +69,9 @@ class KroneckerSummary(TaskSummary):
 
     def add_task(self, task: Objective, seed: int, outputs: Outputs, only: list[str] | None = None) -> None:
         measured = self.curvature.measure(task, seed, outputs=outputs, patterns=only)
-        self.curvature.accumulate(measured if only is None else replace(measured, tasks=0, fisher_trace=0.0))
+        self.curvature.accumulate(
+            measured if only is None else replace(measured, tasks=0, fisher_trace=0.0, inverse_scale=0.0)
+        )
 
     def add_curvature(self, curvature: Curvature, outputs: Outputs) -> None:
         self.curvature.accumulate(self.curvature.checked_sum_of(curvature, outputs))
@@ -83,13 +85,24 @@ class KroneckerSummary(TaskSummary):
 
     def save(self) -> StateDict:
         tasks = self.curvature.sum
-        return {"kept": save_blocks(tasks.normalised) if tasks.tasks else {}, "spread": tasks.fisher_trace}
+        return {
+            "kept": save_blocks(tasks.normalised) if tasks.tasks else {},
+            "spread": tasks.fisher_trace,
+            "inverse_scale": tasks.inverse_scale,
+        }
 
     def restore(self, state: StateDict) -> None:
         if "hessian" in state["kept"]:
             raise ValueError("This state holds a Hessian's eigenpairs. Load it with curvature='hessian'.")
         blocks = load_blocks(state["kept"])
-        self.curvature.restore(TaskSum(blocks, tasks=state["tasks"], fisher_trace=state["spread"]))
+        self.curvature.restore(
+            TaskSum(
+                blocks,
+                tasks=state["tasks"],
+                fisher_trace=state["spread"],
+                inverse_scale=state.get("inverse_scale", 0.0),
+            )
+        )
 
     def check_fits(self) -> None:
         self.curvature.sum.normalised.check_fits(self.curvature.weights)

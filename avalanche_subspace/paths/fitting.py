@@ -28,6 +28,8 @@ from avalanche_subspace.paths.settings import FAST_LR, MAX_STEP_NORM, PathSettin
 GRID_RANGE = (0.1, 0.95)
 # The factor on the learning rate at each milestone, as in the published settings.
 LR_DECAY = 0.1
+# A fit has diverged if an epoch's loss is so many times that of its first step, and so many nats.
+_DIVERGENCE_FACTOR = 10
 
 
 def make_path(endpoints: Endpoints, settings: PathSettings) -> Path:
@@ -93,6 +95,7 @@ def fit(
 
     ``batches`` is called once for each epoch. The live model is left at an arbitrary point of the path.
     """
+    first_loss = None
     for epoch in range(total_epochs(path, settings)):
         epoch_in_stage = epoch % settings.epoch_count
         decay = LR_DECAY ** sum(epoch_in_stage >= milestone for milestone in settings.lr_milestones)
@@ -100,6 +103,11 @@ def fit(
         loss = torch.stack(losses).mean().item()
         if not (torch.tensor(loss).isfinite() and path.coefficients.isfinite().all()):
             raise FloatingPointError(f"EOPC's path loss is not finite in epoch {epoch} of the fit")
+        first_loss = losses[0].item() if first_loss is None else first_loss
+        if loss > _DIVERGENCE_FACTOR * max(first_loss, 1):
+            raise FloatingPointError(
+                f"EOPC's path loss has risen from {first_loss:.3g} to {loss:.3g} in the fit"
+            )
         if epoch_in_stage == settings.epoch_count - 1:
             path.end_stage()
         yield loss

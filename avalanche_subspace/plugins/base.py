@@ -25,8 +25,7 @@ class Plugin(PlainState, SupervisedPlugin):
 
     Attributes:
         NEEDS: what the plugin asks of a strategy.
-        READ_ONLY: whether it must see the weights that the other plugins leave after an experience,
-            and changes none itself.
+        READ_ONLY: whether it must see the weights that the other plugins leave after an experience.
         MEASURES_CURVATURE: whether it measures the curvature at those weights, for later experiences.
     """
 

@@ -38,13 +38,16 @@ class GaussianHeadPlugin(Plugin):
     strategy, training is left as it is, and the exemplars help to fit the drift of the features. An
     evaluation in the middle of an experience knows the earlier classes only.
 
-    The plugin logs ``GaussianHead/shrinkage``, the shrinkage of the shared covariance, and
-    ``GaussianHead/own_share``, the share of a class's own covariance in its Gaussian.
+    The plugin logs ``GaussianHead/shrinkage``, the shrinkage of the shared covariance,
+    ``GaussianHead/own_share``, the share of a class's own covariance in its Gaussian, and
+    ``GaussianHead/rolled_back``, which is 1 if the experience's change of the backbone was undone.
 
     Args:
         layer: the name of the last layer, as for ``GaussianHead``. Avalanche's heads and our networks need
             none.
         carry: whether to use drift compensation, as for ``GaussianHead``.
+        rollback: whether to undo an experience's change of the backbone if that has gained too little, as
+            for ``GaussianHead``. On a replay strategy it never is undone.
 
     Examples:
         >>> plugins = [ConsolidationPlugin(), GaussianHeadPlugin()]
@@ -57,10 +60,11 @@ class GaussianHeadPlugin(Plugin):
     READ_ONLY = True
     NEEDS = (Need.ONE_MODEL, Need.CLASS_SCORES, Need.OUTPUTS_ARE_PREDICTIONS)
 
-    def __init__(self, *, layer: str | None = None, carry: bool = True) -> None:
+    def __init__(self, *, layer: str | None = None, carry: bool = True, rollback: bool = True) -> None:
         super().__init__()
         self.layer = layer
         self.carry = carry
+        self.rollback = rollback
         self._state: StateDict | None = None
         # The classes that the training loss is restricted to, or None for no restriction.
         self._classes: list[int] | None = None
@@ -100,17 +104,22 @@ class GaussianHeadPlugin(Plugin):
 
     def after_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         head = self._head(strategy)
+        head.rollback = self.rollback and _memory_of(strategy) is None
         data = _training_data(strategy)
         new_classes = set(class_ids(data))
         memory = self._batches(strategy, _memory_of(strategy) or [], kwargs)
         old_batches = ((run, labels) for run, labels in memory if not new_classes.issuperset(labels.tolist()))
         with naming_the_step(strategy):
-            head.learn(self._batches(strategy, data, kwargs), old_batches)
+            is_rolled_back = head.learn(self._batches(strategy, data, kwargs), old_batches)
         head.earlier = None  # The next experience takes its own copy, so checkpoints need none.
         self._classes = None
         self._state = head.state_dict()
         shrinkage, share = head.gaussians.settings.tolist()
-        values = {"GaussianHead/shrinkage": shrinkage, "GaussianHead/own_share": share}
+        values = {
+            "GaussianHead/shrinkage": shrinkage,
+            "GaussianHead/own_share": share,
+            "GaussianHead/rolled_back": float(is_rolled_back),
+        }
         publish(strategy, self, values, strategy.clock.train_exp_counter)
         request_final_evaluation(strategy)
 
@@ -141,7 +150,9 @@ class GaussianHeadPlugin(Plugin):
     def _head(self, strategy: Strategy) -> GaussianHead:
         """Build a ``GaussianHead`` on the strategy's current model, with the state that the plugin keeps."""
         layer = _known_last_layer(strategy.model) if self.layer is None else self.layer
-        head = GaussianHead(AvalancheWeights(strategy.model), layer=layer, carry=self.carry)
+        head = GaussianHead(
+            AvalancheWeights(strategy.model), layer=layer, carry=self.carry, rollback=self.rollback
+        )
         head.gaussians.is_trained_for = True
         if self._state:
             head.load_state_dict(self._state)

@@ -77,7 +77,9 @@ class MethodPlugin(Plugin, Generic[MethodType]):
 
     def before_training_exp(self, strategy: Strategy, **kwargs: Any) -> None:
         super().before_training_exp(strategy)
-        self.method_for(strategy.model).begin_task()
+        task = StrategyObjective(strategy, kwargs)
+        with naming_the_step(strategy):
+            self.method_for(strategy.model).begin_task(task, strategy.clock.train_exp_counter)
 
     def before_training_iteration(self, strategy: Strategy, **kwargs: Any) -> None:
         norms = self.method_for(strategy.model).frozen_statistics()

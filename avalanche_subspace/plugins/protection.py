@@ -37,7 +37,7 @@ class SubspaceProtectionPlugin(ProtectivePlugin[Protection]):
 
     def _end_task(self, strategy: Strategy, task: StrategyObjective) -> dict[str, float]:
         method = self.method_for(strategy.model)
-        method.add_task(task, strategy.clock.train_exp_counter, self._measured_by_neighbour(strategy))
+        method.check_and_add(task, strategy.clock.train_exp_counter, self._measured_by_neighbour(strategy))
         return method.free_share_figures()
 
     def _measured_by_neighbour(self, strategy: Strategy) -> TaskSum | None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from avalanche_subspace.core.data.loaders import Data, Forward
 from avalanche_subspace.curvature.curvature import Curvature
-from avalanche_subspace.hosts.avalanche.faults import has_plugin
+from avalanche_subspace.hosts.avalanche.faults import has_plugin, run_before_readers
 from avalanche_subspace.hosts.avalanche.objective import StrategyObjective
 from avalanche_subspace.hosts.avalanche.strategy import Strategy
 from avalanche_subspace.hosts.avalanche.support import Need
@@ -44,6 +44,10 @@ class ProtectivePlugin(MethodPlugin[ProtectiveMethodType]):
         """Say that you have moved the weights on purpose, outside the optimiser's steps."""
         if self._method:
             self._method.accept_weights()
+
+    def before_training(self, strategy: Strategy, **kwargs: Any) -> None:
+        super().before_training(strategy)
+        run_before_readers(strategy, self)
 
     def before_training_epoch(self, strategy: Strategy, **kwargs: Any) -> None:
         super().before_training_epoch(strategy)

@@ -71,7 +71,7 @@ def accuracies(method, sizes=(1500, 100, 1500, 150)):
 def test_the_default_beats_plain_training_and_learns_small_tasks(method):
     found, plain = accuracies(method), accuracies(None)
     assert found.mean() > plain.mean() + 0.05
-    assert found.min() > 2 / 3 * plain[-1]  # Plain training has only just learned that small task.
+    assert found.min() > 0.45
 
 
 def after_second_task(make=lambda p: torch.optim.SGD(p, lr=0.1), scale=1, model=None, **settings):

@@ -162,8 +162,8 @@ def test_every_parameter_has_a_stated_treatment():
         "0.bias": "free",
         "2.linear1.bias": "kronecker",
         "2.norm1.weight": "diagonal",
-        "2.self_attn.in_proj_weight": "diagonal",
-        "2.self_attn.out_proj.weight": "diagonal",
+        "2.self_attn.in_proj_weight": "kronecker",
+        "2.self_attn.out_proj.weight": "kronecker",
     }
     assert plugin.treatment.items() >= expected.items()
 

@@ -11,6 +11,10 @@ from avalanche_subspace.core.weights import Weights, module_name
 FEATURE_SIZE = 4.0
 
 
+class NoFeaturesError(ValueError):
+    """The model is no classifier with one row of features for each sample."""
+
+
 def last_layer_name(weights: Weights) -> str:
     """The layer that carries a Gaussian head, or else the last ``nn.Linear``.
 
@@ -22,7 +26,7 @@ def last_layer_name(weights: Weights) -> str:
             return name
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     if not linear:
-        raise ValueError("The model has no nn.Linear. Name its last layer with GaussianHead's layer=.")
+        raise NoFeaturesError("The model has no nn.Linear. Name its last layer with GaussianHead's layer=.")
     parent = module_name(linear[-1])
     is_growing_head = hasattr(modules[parent], "adaptation") and len(list(modules[parent].children())) <= 1
     return parent if is_growing_head else linear[-1]
@@ -45,7 +49,7 @@ def normalised_features(weights: Weights, run: Callable[[], list[Tensor]]) -> li
     with captured_features(modules[name]) as features:
         logits = run()
     if not features or any(each.ndim != 2 for each in logits):
-        raise ValueError(
+        raise NoFeaturesError(
             f"outputs='features' needs a classifier whose last layer gives one row of scores for each "
             f"sample, and {name or 'the model'} does not"
         )

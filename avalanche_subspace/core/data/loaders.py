@@ -18,6 +18,7 @@ from avalanche_subspace.core.data.outputs import (
     field_of,
     logits_of,
     positions_in_loss,
+    span_logits,
     without_ignored,
 )
 from avalanche_subspace.core.isolation import private_randomness, replaced
@@ -75,7 +76,7 @@ class LoaderObjective:
         self._device = weights.device
         self._batches = batches
         self._forward = forward
-        self._criterion = criterion
+        self.criterion = criterion
         self._loss_weights: dict[int, float] = {}
         self.process_group = process_group
         self.population = len(batches)
@@ -97,33 +98,38 @@ class LoaderObjective:
     def outputs(self, batch: Any) -> list[Tensor]:
         with self._weights.measuring(), private_randomness(0):
             result = self.run(batch)
+        if (spans := span_logits(result, _attention_mask(batch, result))) is not None:
+            return differentiable_outputs(spans)
         outputs = differentiable_outputs(result)
         if (is_counted := positions_in_loss(result)) is not None:
             return [output.masked_fill(~is_counted, 0) for output in outputs]
         if (mask := _attention_mask(batch, result)) is not None:
             outputs = [_without_padding(output, mask) for output in outputs]
-        return [without_ignored(output, targets_of(batch), self._criterion) for output in outputs]
+        return [without_ignored(output, targets_of(batch), self.criterion) for output in outputs]
 
     def loss(self, batch: Any) -> Tensor:
         with self._weights.measuring(), private_randomness(0):
             outputs = self.run(batch)
             own_loss = field_of(outputs, "loss")
-            if self._criterion is None and own_loss is not None:
+            if self.criterion is None and own_loss is not None:
                 return own_loss
             targets = targets_of(batch)
-            if targets is None and self._criterion is None:
+            if targets is None and self.criterion is None:
                 raise ValueError(
                     "A loss is needed, and the batches have no targets. Give them as (inputs, targets) or "
                     "with a 'labels' key, or pass criterion=."
                 )
-            criterion = self._criterion or F.cross_entropy
+            criterion = self.criterion or F.cross_entropy
             loss = criterion(logits_of(outputs), self._on_device(batch if targets is None else targets))
-        is_summed = getattr(self._criterion, "reduction", None) == "sum"
+        is_summed = getattr(self.criterion, "reduction", None) == "sum"
         return loss.sum() / size_of(batch) if is_summed else loss.mean()
+
+    def targets(self, batch: Any) -> Any:
+        return targets_of(batch)
 
     def knows_loss(self) -> bool:
         """Whether it has a criterion, or the model gives a loss, or logits that fit labels of classes."""
-        if self._criterion is not None:
+        if self.criterion is not None:
             return True
         with self._weights.measuring(), private_randomness(0), torch.no_grad():
             outputs = self.run(self._batches[0])
@@ -158,9 +164,9 @@ class LoaderObjective:
         """What the batch counts for in the mean loss: its tokens, its labels' weights, or its samples."""
         if id(batch) not in self._loss_weights:
             labels = targets_of(batch)
-            may_have_own_loss = self._criterion is None and isinstance(labels, Tensor) and labels.ndim > 1
+            may_have_own_loss = self.criterion is None and isinstance(labels, Tensor) and labels.ndim > 1
             is_counted = self._positions_in_loss(batch) if may_have_own_loss else None
-            weight = _label_weight(batch, self._criterion) if is_counted is None else is_counted.sum().item()
+            weight = _label_weight(batch, self.criterion) if is_counted is None else is_counted.sum().item()
             self._loss_weights[id(batch)] = float(size_of(batch) if weight is None else weight)
         return self._loss_weights[id(batch)]
 

@@ -81,6 +81,10 @@ class Objective(Protocol):
     def process_group(self) -> ProcessGroup:
         """The processes that take part in a measurement."""
 
+    @property
+    def criterion(self) -> Any:
+        """The user's function of the outputs and the targets, or None if there is none."""
+
     def read(self, indices: Tensor) -> Samples:
         """Read the rows at these indices. Random augmentation draws from the global generators."""
 
@@ -92,3 +96,6 @@ class Objective(Protocol):
 
     def loss(self, batch: Any) -> Tensor:
         """The loss that training minimises, as one number."""
+
+    def targets(self, batch: Any) -> Any:
+        """What the loss compares the outputs with, or None if the batch does not say."""

@@ -47,6 +47,16 @@ def positions_in_loss(outputs: Any) -> Tensor | None:
     return None if gradient is None else gradient.any(dim=_class_axis(logits), keepdim=True)
 
 
+def span_logits(outputs: Any, attention_mask: Tensor | None) -> list[Tensor] | None:
+    """A question-answering model's start and end logits. Its classes are positions, so padding is masked."""
+    spans = [field_of(outputs, name) for name in ("start_logits", "end_logits")]
+    if any(logits is None for logits in spans):
+        return None
+    if attention_mask is None:
+        return spans
+    return [logits.masked_fill(attention_mask.to(logits.device) == 0, MASKED_LOGIT) for logits in spans]
+
+
 def without_ignored(logits: Tensor, labels: Any, criterion: Any) -> Tensor:
     """The logits with zeros where a cross-entropy ignores the label."""
     if not (isinstance(labels, Tensor) and labels.dtype == torch.long and logits.ndim == labels.ndim + 1):
@@ -105,6 +115,8 @@ def count_outputs(logits: Tensor) -> int:
     """The number of those predictions' logits, without the classes that are masked."""
     if logits.ndim < 2:
         return logits.numel()
+    if logits.ndim == 2 and logits.any():
+        return int((logits[logits.any(dim=1)] > MASKED_LOGIT).sum())
     largest_by_class = logits.detach().movedim(_class_axis(logits), -1).flatten(0, -2).amax(dim=0)
     return count_predictions(logits) * int((largest_by_class > MASKED_LOGIT).sum())
 

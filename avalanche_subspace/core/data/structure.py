@@ -1,6 +1,6 @@
 """Finding out from a forward pass or two which of a model's parts are heads, or gather statistics."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from avalanche_subspace.core.data.objective import Objective, Pass
 from avalanche_subspace.core.data.sampling import output_passes
 from avalanche_subspace.core.graphs import graph_leaves
-from avalanche_subspace.core.isolation import private_randomness
+from avalanche_subspace.core.isolation import private_randomness, replaced
 from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.core.weights import Weights
 
@@ -28,7 +28,8 @@ class ModelStructure:
 
     Attributes:
         trainable_when_fitted: the parameters that were trainable when the task was measured. If one of them
-            has no curvature, the task does not use it.
+            has no curvature, the task does not use it. So those are left out that decide the outputs without
+            having a gradient from them.
         head_lists: the ``ModuleList`` and ``ModuleDict`` modules that hold heads.
         with_running_statistics: the modules besides torch's normalisations that gather statistics.
     """
@@ -41,8 +42,9 @@ class ModelStructure:
     def observe(weights: Weights, objective: Objective, seed: int) -> "ModelStructure":
         two_batches = output_passes(objective, 2 * objective.batch_size * objective.row_size, seed).each
         with private_randomness(seed):
+            unmeasurable = _deciding_without_gradient(weights, two_batches[0])
             return ModelStructure(
-                trainable_when_fitted=list(weights.trainable()),
+                trainable_when_fitted=[name for name in weights.trainable() if name not in unmeasurable],
                 head_lists=_head_lists(weights, two_batches[0]),
                 with_running_statistics=_with_running_statistics(weights, two_batches),
             )
@@ -74,6 +76,38 @@ def rows_are_independent(run: Callable[[Any], Sequence[Tensor]], pair: Callable[
         )
     except Exception:  # A model that cannot take such a batch must not be given one later.
         return False
+
+
+def _deciding_without_gradient(weights: Weights, run: Pass) -> set[str]:
+    """The parameters that change the outputs, but only through a choice such as a top-k, or a ``detach``."""
+    with torch.enable_grad():
+        in_graph = graph_leaves(run())
+    outside = {
+        name: parameter
+        for name, parameter in weights.trainable().items()
+        if id(parameter) not in in_graph and not nn.parameter.is_lazy(parameter)
+    }
+    if not outside:
+        return set()
+
+    @torch.no_grad()
+    def outputs_with_random(names: Iterable[str]) -> Sequence[Tensor]:
+        with ExitStack() as stack:
+            for name in names:
+                stack.enter_context(replaced(outside[name], "data", torch.randn_like(outside[name])))
+            return run()
+
+    expected = outputs_with_random([])
+
+    def deciding(names: list[str]) -> set[str]:
+        found = outputs_with_random(names)
+        pairs = zip(found, expected, strict=False)
+        if all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-2, atol=1e-4) for a, b in pairs):
+            return set()
+        half = len(names) // 2
+        return deciding(names[:half]) | deciding(names[half:]) if half else set(names)
+
+    return deciding(list(outside))
 
 
 def _head_lists(weights: Weights, run: Pass) -> list[str]:

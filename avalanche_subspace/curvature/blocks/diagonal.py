@@ -93,7 +93,9 @@ class DiagonalBlock(Block):
         return blocks
 
     def __mul__(self, weight: float) -> "DiagonalBlock":
-        return replace(self, values=self.values * weight)
+        return replace(
+            self, values=self.values * weight, true_mean_eigenvalue=self.true_mean_eigenvalue * weight
+        )
 
     def __add__(self, later: "DiagonalBlock") -> "DiagonalBlock":
         """The sum with a ``later`` task's block, whose size it takes if the parameter has grown."""

@@ -173,6 +173,7 @@ class KroneckerBlock(Block):
             output_factor=self.output_factor / (1 / weight),
             input_factor=self.input_factor / (1 / weight),
             total_weight=self.total_weight * weight,
+            true_mean_eigenvalue=self.true_mean_eigenvalue * weight,
         )
 
     def __add__(self, later: "KroneckerBlock") -> "KroneckerBlock":

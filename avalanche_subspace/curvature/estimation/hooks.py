@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from avalanche_subspace.core.graphs import graph_nodes
 from avalanche_subspace.curvature.layers import LinearLayer
+from avalanche_subspace.curvature.layers.fused import unfused
 
 
 class LayerCall(NamedTuple):
@@ -92,6 +93,7 @@ def hooked(layers: Mapping[str, LinearLayer]) -> Iterator[LayerHooks]:
         return _ReportCall.apply(y, x.detach(), hooks.sink, hooks, name)
 
     with ExitStack() as stack:
+        stack.enter_context(unfused(layer.module for layer in layers.values()))
         for name, layer in layers.items():
             module = layer.module
             measured = set(map(id, layer.parameters))

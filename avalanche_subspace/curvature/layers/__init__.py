@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from avalanche_subspace.core.weights import Weights
 from avalanche_subspace.curvature.blocks.layout import MatrixLayout
 from avalanche_subspace.curvature.layers.convolution import ConvolutionLayer
+from avalanche_subspace.curvature.layers.fused import with_inner_layers
 from avalanche_subspace.curvature.layers.linear import LinearLayer
 from avalanche_subspace.curvature.layers.transposed import TransposedLayer
 
@@ -37,7 +38,7 @@ def factorable_layers(
     owners = Counter(id(p) for module in weights.model.modules() for p in module.parameters(recurse=False))
     eligible = {id(p) for p in parameters.values() if owners[id(p)] == 1 and not nn.parameter.is_lazy(p)}
     layers = {}
-    for name, module in weights.modules().items():
+    for name, module in with_inner_layers(weights).items():
         if id(module._parameters.get("weight")) not in eligible:
             continue
         layer = as_layer(module, has_bias=id(module._parameters.get("bias")) in eligible)

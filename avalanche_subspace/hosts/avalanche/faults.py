@@ -168,11 +168,17 @@ def run_before_consumers(strategy: Strategy, plugin: Any) -> None:
     _move_before(strategy.plugins, plugin, is_consumer)
 
 
+def run_before_readers(strategy: Strategy, plugin: Any) -> None:
+    """Move a plugin ahead of those of ours that need the final weights, such as the Gaussian head's."""
+    _move_before(strategy.plugins, plugin, lambda other: getattr(other, "READ_ONLY", False))
+
+
 def run_before_evaluation(strategy: Strategy, plugin: Any) -> None:
-    """Move a plugin ahead of the evaluation. One that was appended to the strategy's list is behind it."""
+    """Move a plugin ahead of the evaluation, and of our plugins that only look at the final weights."""
 
     def evaluates(other: Any) -> bool:
-        return other is strategy.evaluator or isinstance(other, PeriodicEval)
+        only_looks = getattr(other, "READ_ONLY", False)
+        return only_looks or other is strategy.evaluator or isinstance(other, PeriodicEval)
 
     _move_before(strategy.plugins, plugin, evaluates)
 

@@ -77,6 +77,10 @@ class StrategyObjective:
     def process_group(self) -> ProcessGroup:
         return process_group_of(self._strategy)
 
+    @property
+    def criterion(self) -> Any:
+        return self._strategy._criterion
+
     def read(self, indices: Tensor) -> Samples:
         if self._collate is default_collate and is_batchable(self._dataset):
             device = self._strategy.device
@@ -119,6 +123,10 @@ class StrategyObjective:
     def loss(self, batch: Any) -> Tensor:
         with self._after_forward(batch):
             return self._strategy.criterion().sum()
+
+    def targets(self, batch: Any) -> Any:
+        with borrowed(self._strategy, batch):
+            return self._strategy.mb_y
 
     @contextmanager
     def _after_forward(self, batch: Any) -> Iterator[None]:

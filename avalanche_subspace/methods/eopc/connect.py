@@ -23,6 +23,8 @@ from avalanche_subspace.paths.settings import PathSettings
 
 # The plotted curves have a point at every 0.05 of λ.
 _CURVE_POINTS = 21
+# A model is ruined if its old and its new classes both keep less than this share of their accuracy.
+_RUINED_SHARE = 0.5
 
 _NO_NEW_ROWS = (
     "EOPCPlugin found no weights that only the new classes use, so head_start has no effect. "
@@ -125,6 +127,8 @@ def connect(
         else:
             accuracy_after = memory.accuracies(plan.accuracy_samples)
             tensors = _copy_live_tensors(endpoints)
+            if losses:
+                _refuse_ruined(accuracy_before, accuracy_after)
     finally:
         endpoints.load_end()
 
@@ -156,6 +160,12 @@ def _fit_path(
     losses = fitting.fit(path, endpoints, memory.shuffled, settings)
     epochs = fitting.total_epochs(path, settings)
     return path, list(tqdm(losses, "EOPC", epochs, leave=False, unit="epoch", disable=not progress))
+
+
+def _refuse_ruined(before: Mapping[str, float], after: Mapping[str, float]) -> None:
+    """A fit may diverge and still end with a modest loss, if it leaves the model's units dead."""
+    if all(after[group] < _RUINED_SHARE * before[group] for group in before):
+        raise FloatingPointError("EOPC's fit has diverged, and has lost both the old and the new classes")
 
 
 def _changed_share(endpoints: Endpoints) -> float:

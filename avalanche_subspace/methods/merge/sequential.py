@@ -111,7 +111,7 @@ class SequentialMerge(Method[SequentialMergeConfig]):
     def check(self) -> None:
         self._curvature.check_memory("CurvaturePathPlugin")
 
-    def begin_task(self) -> None:
+    def begin_task(self, task: Objective, index: int) -> None:
         self.latest = None
         if self.tasks:
             self._start = {name: t for name, t in snapshot(self.weights).items() if self._is_merged(name)}
