@@ -33,8 +33,9 @@ class Curvature:
     needs no labels and holds no samples, and its size does not grow with the number of tasks.
 
     A linear or convolutional layer has the block G ⊗ A (Martens and Grosse, 2015). A is the second moment of
-    the layer's inputs, and G that of the gradients with respect to its outputs. Every other parameter has a
-    diagonal block: normalisation, embeddings, and any weight that is tied or also used outside its layer.
+    the layer's inputs, and G that of the gradients with respect to its outputs. So has each matrix of torch's
+    recurrent layers and ``MultiheadAttention``. Every other parameter has a diagonal block: normalisation,
+    embeddings, and any weight that is tied or also used outside its layer.
     LoRA counts as a change of the weight that it adapts. Parameters that are not covered have zero curvature.
 
     Several tasks are kept as one Kronecker product with the trace of their sum, which is exact if they agree

@@ -82,7 +82,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     otherwise keep less than 93 % of the fall in its loss. It then adds the new task to C.
 
     **Tasks without a shift are joined.** If a task's loss begins about where that of the task before has
-    ended, and most of its classes are known, the two count as one. Such a run of tasks is called a window.
+    ended, and its classes are mostly known, the two count as one. Such a run of tasks is called a window.
     Training within it is held back only by the tasks before the window, and is not merged. While
     windows average under 120 steps, the strength is smaller in proportion, except under a Gaussian head.
 

@@ -5,7 +5,7 @@ from avalanche_subspace.plugins.protective import ProtectivePlugin
 
 
 class ConsolidationPlugin(ProtectivePlugin[Consolidation]):
-    """Learn experience after experience without forgetting, with no stored sample and nothing to tune.
+    """Learn experience after experience without forgetting, and with no stored sample.
 
     This is ``Consolidation`` for an Avalanche strategy, with the same settings. It consolidates each
     experience when that ends, and logs the outcome as ``Consolidation/loss_before``, ``loss`` and

@@ -85,7 +85,7 @@ def test_the_plugin_keeps_the_statistics_and_leaves_the_layer_as_it_was():
     strategy = Naive(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
-        train_mb_size=64,
+        train_mb_size=16,
         plugins=[ConsolidationPlugin(samples=64)],
         evaluator=EvaluationPlugin(loggers=[]),
     )

@@ -201,15 +201,16 @@ def test_a_missing_memory_is_an_error_before_any_step():
         strategy_for(network(), [eopc(), Hooks(before_forward=pytest.fail)]).train(split_blobs().train_stream)
 
 
-def test_a_failed_fit_leaves_the_trained_weights():
+@pytest.mark.parametrize(("rate", "sign"), [(1e300, "is not finite"), (1e3, "has risen")])
+def test_a_failed_fit_leaves_the_trained_weights(rate, sign):
     trained = []
     plugins = [
         Hooks(after_training_exp=lambda s: trained.append(weights(s.model))),
         ReplayPlugin(24),
-        eopc(lr=1e300),
+        eopc(lr=rate),
     ]
     strategy = strategy_for(network(), plugins)
-    with pytest.raises(FloatingPointError, match=r"path loss is not finite.*after experience 1"):
+    with pytest.raises(FloatingPointError, match=rf"path loss {sign}.*after experience 1"):
         strategy.train(split_blobs().train_stream)
     assert torch.equal(weights(strategy.model), trained[-1])
 

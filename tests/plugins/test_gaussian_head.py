@@ -21,11 +21,11 @@ def trained(plugins, head="growing", *arguments, experiences=3, **options):
 @pytest.mark.parametrize("holder", [ConsolidationPlugin, SubspaceProtectionPlugin])
 def test_new_classes_are_learned_in_either_order_of_the_plugins(head, holder, device):
     first, second = (
-        trained([holder(), GaussianHeadPlugin()][::order], head, device=device) for order in (1, -1)
+        trained([holder(), GaussianHeadPlugin()][::order], head, device=device, lr=1.0) for order in (1, -1)
     )
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), atol=0, rtol=0)
     test = split_blobs().test_stream
-    assert first.eval(test)[ACCURACY] > max(0.9, 0.15 + trained([], head).eval(test)[ACCURACY])
+    assert first.eval(test)[ACCURACY] > 0.9 > 0.7 > trained([], head, lr=1.0).eval(test)[ACCURACY]
 
 
 def test_only_seen_classes_are_predicted_and_old_rows_are_not_pushed_away():
