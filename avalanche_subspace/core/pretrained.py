@@ -14,7 +14,7 @@ from avalanche_subspace.core.weights import Weights
 _MIN_EXCESS = 0.05
 # By chance, the excess of a matrix of n entries has a standard deviation of about 2 / √n.
 _CHANCE_EXCESS = 10.0
-# A corner of this side stands for a larger matrix.
+# Of a larger matrix, only the first so many rows and columns are tested.
 _MAX_SIDE = 512
 
 
@@ -31,7 +31,7 @@ def fresh_head(weights: Weights) -> list[str]:
         if _is_trained(matrix):
             return head
         head.append(name.rpartition(".")[0])
-    return head[:1]
+    return head[:1]  # If nothing looks trained, the last layer is taken for the head.
 
 
 def _matrices(weights: Weights) -> dict[str, Tensor]:

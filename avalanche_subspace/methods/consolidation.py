@@ -8,7 +8,7 @@ from torch import nn
 
 from avalanche_subspace.core import pretrained
 from avalanche_subspace.core.checks import check_choice, check_counts, check_range
-from avalanche_subspace.core.data.features import NoFeaturesError
+from avalanche_subspace.core.data.features import NoFeaturesError, uses_gaussian_head
 from avalanche_subspace.core.data.loaders import Criterion, Data, Forward
 from avalanche_subspace.core.data.objective import Objective, Passes
 from avalanche_subspace.core.data.sampling import Outputs, output_passes
@@ -20,7 +20,6 @@ from avalanche_subspace.core.state import StateDict
 from avalanche_subspace.core.weights import Patterns, Weights, as_patterns, is_selected
 from avalanche_subspace.curvature.curvature import Curvature
 from avalanche_subspace.curvature.factors import DEFAULT_RANK
-from avalanche_subspace.curvature.task_sum import TaskSum
 from avalanche_subspace.methods.merge import buffers
 from avalanche_subspace.methods.merge.interpolation import Interpolation
 from avalanche_subspace.methods.outcome import Outcome, old_change
@@ -33,14 +32,14 @@ from avalanche_subspace.methods.window import Window
 # What the merge adds to every factor's eigenvalues. It was chosen together with the proximal step's
 # constants.
 MERGE_DAMPING = 0.05
-# The merge leaves a task at least this share of the fall in its loss.
+# The merge leaves a task at least this share of its loss reduction.
 MIN_KEPT_PROGRESS = 0.93
+# The same where no proximal step has protected the latest window, so that the merge alone must.
+_MIN_KEPT_PROGRESS_ALONE = 0.5
 # Until it does, the odds t / (1 − t) of its position are multiplied by these factors in turn.
 _ODDS_FACTORS = (1, 3, 9, 27, 81, 243)
 # Under a Gaussian head, the merge counts pretraining as so many samples.
 PRETRAINING_SAMPLES = 5000
-# A task starts a new window if more than this share of its samples are of new classes.
-_NEW_SHARE = 1 / 3
 # Running statistics need about so many steps to leave their initial values, and are not frozen before.
 _STATISTICS_STEPS = 40
 
@@ -66,32 +65,34 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     of the task.
 
     **A proximal step** follows each step of the optimiser: θ ← θ₀ + (I + μ·C)⁻¹·(θ − θ₀). This applies the
-    penalty of the online Laplace approximation (Ritter et al., 2018). For step k of a task, which has the
-    length d in a layer of n weights,
+    penalty of the online Laplace approximation (Ritter et al., 2018). In step k of a task,
 
         μ = 60 · strength · d · √(c / n) · L · s / √(1 + k / 30)
 
-    Here c is the layer's true mean eigenvalue for one output, so μ suits any optimiser, schedule and scale of
-    the loss. L is the number of layers. s is the earlier tasks' mean of 1 − Σp² for the softmax p, and at
-    least 0.05. For a regressor it is 0.5 over the targets' standard deviation. The last factor never falls
-    below a tenth.
+    Here d is the norm of that step in a layer of n weights, and c is the layer's mean eigenvalue for one
+    output, before the normalisation. So μ suits any optimiser, schedule and scale of the loss. L is the
+    number of layers. s is the earlier tasks' mean of 1 − Σp² for the softmax p, and at least 0.05. For a
+    regressor it is 0.5 over the standard deviation of all targets. The last factor is at least a tenth.
 
     **A merge** ends each task. ``consolidate`` moves the weights part of the way back to θ₀, furthest in the
     directions where the earlier tasks' curvature is large against the new task's. After T earlier tasks, that
-    is the position 1 / (1 + strength · T) of the ``CurvaturePath``, or a later one if the task would
-    otherwise keep less than 93 % of the fall in its loss. It then adds the new task to C.
+    is the position 1 / (1 + strength · T) of the ``CurvaturePath``. It then adds the new task to C. Without a
+    Gaussian head, up to five later positions are tried until the task keeps 93 % of its loss reduction. That
+    share is divided by a strength above 1, and is 50 % if the task has trained without the proximal step.
 
-    **Tasks without a shift are joined.** If a task's loss begins about where that of the task before has
-    ended, and its classes are mostly known, the two count as one. Such a run of tasks is called a window.
-    Training within it is held back only by the tasks before the window, and is not merged. While
-    windows average under 120 steps, the strength is smaller in proportion, except under a Gaussian head.
+    **Tasks without a shift are joined** into a *window*, which counts as one task. A task joins the window
+    before it if its loss begins about where that ended, its classes are about as frequent, and it trains the
+    same parameters. Only the tasks before the window are then protected, by a proximal step of three times
+    the strength and without a merge. A single task of 120 steps or more is joined only if it is the very
+    first. While windows average under 120 steps, the strength is smaller in proportion, except under a
+    Gaussian head.
 
     **A pretrained model** counts as an earlier task, whose curvature is measured on the first task's data.
 
-    Task heads and new rows of a head train freely. BatchNorm keeps, and trains with, the first task's
-    statistics, unless the tasks so far have had fewer than 40 steps. Besides the curvature, the method stores
-    one copy of the weights that train, and a second one during a step. During a window, and after a task of
-    fewer than 120 steps, it holds up to twice as much.
+    Task heads and new rows of a head train freely. BatchNorm keeps, and trains with, the statistics of the
+    first task or of the pretraining. Without a Gaussian head, statistics of fewer than 40 steps are not yet
+    kept. Besides the curvature, the method stores one copy of the weights that train, and a second one during
+    a step. During a window, and after a task of fewer than 120 steps, it holds up to three times as much.
 
     Args:
         model: the model to train. It may be compiled or wrapped in ``DistributedDataParallel``.
@@ -148,7 +149,6 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         self._window: Window | None = None
         # Whether the present task continues it, if the host has shown the task's data before its training.
         self._continues: bool | None = None
-        self._seen_classes: set[int] = set()
         self._is_pretrained = False
 
     def consolidate(
@@ -184,7 +184,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         with private_randomness(seed):
             if self._has_nothing_yet:
                 self._protect_if_pretrained(task, index)
-            elif self._window is not None and self._window.may_go_on:
+            elif self._window is not None and self._window.can_be_continued:
                 self._continues = self._continues_window(task, seed, sampled_loss(task, seed))
                 if self._continues:
                     self._open_window()
@@ -219,22 +219,22 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             try:
                 with self._rolled_back_on_error():
                     if continues and losses and isinstance(task, Objective):
-                        outcome = self._join_window(task, seed, endpoints, losses)
+                        outcome = self._end_continuing_task(task, seed, endpoints, losses)
                     else:
-                        outcome = self._start_window(task, index, seed, endpoints, losses)
-                    if isinstance(task, Objective):
-                        self._seen_classes.update(sampled_labels(task, seed))
+                        outcome = self._end_shifted_task(task, index, seed, endpoints, losses)
             except BaseException:
                 endpoints.load_end()  # The trained weights must not be lost.
                 raise
         self._continues = None
         return outcome
 
-    def _start_window(
+    def _end_shifted_task(
         self, task: Objective | Curvature, index: int, seed: int, endpoints: Endpoints, losses: Losses | None
     ) -> Outcome:
         """End a task that differs from the one before: merge it, and add it to the earlier tasks."""
-        window = self._as_window(task, losses) if losses and isinstance(task, Objective) else None
+        window = self._as_window(task, seed, losses) if losses and isinstance(task, Objective) else None
+        was_protected = self.tasks > 0 and not (self._window and self._window.is_open)
+        kept_share = MIN_KEPT_PROGRESS if was_protected else _MIN_KEPT_PROGRESS_ALONE
         # Running statistics that have followed the training must be estimated again after the merge.
         passes = None
         if not self.frozen_statistics() and isinstance(task, Objective):
@@ -247,7 +247,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             endpoints.load_end()
 
         if self.tasks and endpoints.changed:
-            loss = self._merge(endpoints, task, seed, losses, passes)
+            loss = self._merge(endpoints, task, seed, losses, kept_share, passes)
             change = old_change(self.weights, endpoints.start, self._curvature.sum)
             outcome = Outcome(losses and losses.before, loss, change)
             self._warn_if_unlearned(outcome)
@@ -263,6 +263,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         task: Objective | Curvature,
         seed: int,
         losses: Losses | None,
+        kept_share: float,
         passes: Passes | None,
     ) -> float | None:
         """Move the weights part of the way back, and return the loss there. ``passes`` refit the buffers."""
@@ -283,7 +284,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             loss = sampled_loss(task, seed)
             if losses is None or loss is None or self._has_gaussian_head:
                 break
-            if losses.keeps_progress(loss, MIN_KEPT_PROGRESS / max(self.config.strength, 1)):
+            if losses.keeps_progress(loss, kept_share / max(self.config.strength, 1)):
                 break
         return loss
 
@@ -302,16 +303,24 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
 
     def _continues_window(self, task: Objective | Curvature, seed: int, loss_before: float | None) -> bool:
         window = self._window
-        if window is None or not window.may_go_on or loss_before is None or isinstance(task, Curvature):
+        if (
+            window is None
+            or not window.can_be_continued
+            or loss_before is None
+            or isinstance(task, Curvature)
+        ):
             return False
-        labels = sampled_labels(task, seed)
-        has_new_classes = sum(label not in self._seen_classes for label in labels) > _NEW_SHARE * len(labels)
-        return not has_new_classes and window.is_continued_by(loss_before, [*self.weights.trainable()])
+        return window.is_continued_by(loss_before, [*self.weights.trainable()], sampled_labels(task, seed))
 
-    def _as_window(self, task: Objective, losses: Losses) -> Window:
-        return Window(*losses, self._task_start.steps, _sample_count(task), [*self.weights.trainable()])
+    def _as_window(self, task: Objective, seed: int, losses: Losses) -> Window:
+        parameters = [*self.weights.trainable()]
+        return Window(
+            *losses, self._task_start.steps, _sample_count(task), parameters, sampled_labels(task, seed)
+        )
 
-    def _join_window(self, task: Objective, seed: int, endpoints: Endpoints, losses: Losses) -> Outcome:
+    def _end_continuing_task(
+        self, task: Objective, seed: int, endpoints: Endpoints, losses: Losses
+    ) -> Outcome:
         """End a task that continues the window. The proximal step keeps the θ₀ that it has."""
         self._open_window()
         assert self._window is not None and self._window.curvature is not None
@@ -319,7 +328,9 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         layouts = earlier.normalised if earlier.tasks else self._window.curvature.normalised
         curvature = self._curvature.measure(task, seed, outputs=self._outputs(), like=layouts)
         curvature = curvature.with_structure(ModelStructure.observe(self.weights, task, seed))
-        self._window = self._window.joined(self._as_window(task, losses), curvature, self.config.samples)
+        self._window = self._window.joined(
+            self._as_window(task, seed, losses), curvature, self.config.samples
+        )
         self._task_start.reset()
         self._host.update_frozen_statistics()
         return Outcome(*losses, old_change(self.weights, endpoints.start, earlier))
@@ -328,23 +339,28 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         """Take the latest window out of the earlier tasks, unless it is open already."""
         if self._window is not None and self._window.state_before is not None:
             super().restore(self._window.state_before | self.save_steps())
-            self._window = replace(self._window, curvature=TaskSum(), state_before=None)
+            self._window = replace(self._window, state_before=None)
 
     def _close_window(self) -> None:
         """Add the latest window to the earlier tasks, if it is open."""
-        if self._window is not None and self._window.curvature is not None:
+        if self._window is not None and self._window.is_open:
+            assert self._window.curvature is not None
             curvature = Curvature(self.weights, scaled=False)
             curvature.restore(self._window.curvature)
             self._add_window(curvature, self.tasks)
 
     def _add_window(self, data: Objective | Curvature, index: int) -> None:
-        if self._window is not None:
-            # Opening it again needs the curvature without it. That is not kept for a fully trained window,
-            # except for the first, before which there is none.
-            may_open = self._window.is_short or not self.tasks
-            state_before = self.save_tasks() if may_open else None
-            self._window = replace(self._window, curvature=None, state_before=state_before)
-        self.add_task(data, index)
+        """Add the latest window to the earlier tasks.
+
+        Opening it again needs a copy of the state without it, which is kept only if the window is short, or
+        if nothing precedes it.
+        """
+        window = self._window
+        state_before = self.save_tasks() if window and (window.is_short or not self.tasks) else None
+        self._window = window and replace(window, curvature=None, state_before=None)
+        added = self.add_task(data, index)
+        if window and state_before:
+            self._window = replace(window, curvature=added, state_before=state_before)
 
     # Pretrained models.
 
@@ -375,14 +391,14 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     @property
     def _has_gaussian_head(self) -> bool:
         """Such a head learns a task from the features, so the loss does not say how well that has gone."""
-        return self._outputs() == "features"
+        return uses_gaussian_head(self.weights.model)
 
     @property
     def _strength(self) -> float:
-        """Short tasks have little to lose, and no steps to spare. Under a Gaussian head they need none."""
+        """Short tasks are protected less, so that the next ones can learn. A Gaussian head learns anyway."""
         if self._window is None or self._has_gaussian_head:
             return self.config.strength
-        return self.config.strength * self._window.mean_fullness
+        return self.config.strength * self._window.mean_length_ratio
 
     def _seed(self, index: int) -> int:
         return derived_seed(self.NAME, "path", index)
@@ -393,14 +409,12 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         return super().save() | {
             "window": self._window and self._window.state_dict(),
             "continues": self._continues,
-            "classes": sorted(self._seen_classes),
             "pretrained": self._is_pretrained,
         }
 
     def restore(self, state: StateDict) -> None:
         self._window = Window.from_state_dict(state["window"]) if state.get("window") else None
         self._continues = state.get("continues")
-        self._seen_classes = set(state.get("classes", ()))
         self._is_pretrained = state.get("pretrained", False)
         super().restore(state)
 

@@ -40,10 +40,10 @@ class GaussianHead:
     exemplars, a prior keeps the old classes near their place, and the map's error on held-out classes widens
     the shared covariance.
 
-    Drift always costs the old classes something, so it must be worth it. If a task's training has raised the
-    accuracy on that task by less than 2 points, ``update`` puts the backbone back to the weights from before
-    the task, under which all statistics are exact. It never does so with exemplars, or if the task has all
-    the old classes.
+    Drift always costs the old classes something, so it must be worth it. ``update`` compares the Gaussians'
+    accuracy on the new task under the trained backbone and under the one from before the task. If training
+    has gained less than 2 points, it puts the earlier backbone back, under which all statistics are exact. It
+    never does so in the first task, with exemplars, without ``carry``, or if the task has all old classes.
 
     Each class's covariance is a mixture of its own, of which the top 48 directions are kept, and the shared
     one. The share of its own covariance and the shrinkage of the shared one are chosen on training samples,
@@ -155,7 +155,7 @@ class GaussianHead:
         """Add the task's classes, and refit the Gaussians. Return whether the backbone was rolled back."""
         endpoints = self._drift_endpoints() if self.gaussians.width else None
         # The task under the trained backbone, and under the earlier one.
-        trained, untrained = Chooser(self.chooser.scores), Chooser(self.chooser.scores)
+        trained, earlier = Chooser(self.chooser.scores), Chooser(self.chooser.scores)
         drift = Drift()
         may_roll_back = self.rollback
         with private_randomness(0):
@@ -167,7 +167,7 @@ class GaussianHead:
                     earlier_features = self._earlier_features(endpoints, run)
                     drift.add(earlier_features, features, labels)
                     if may_roll_back:
-                        untrained.add(earlier_features, labels)
+                        earlier.add(earlier_features, labels)
             if not trained.new.each:
                 raise ValueError("The data has no batches. A generator that training has used up is empty.")
             if endpoints is not None:
@@ -178,12 +178,12 @@ class GaussianHead:
         if endpoints is None or has_all_old_classes or not may_roll_back:
             self._adopt(trained, self._fitted(trained, drift if endpoints else None))
             return False
-        compensated, exact = self._fitted(trained, drift), self._fitted(untrained, None)
-        if trained.accuracy(compensated) >= untrained.accuracy(exact) + MIN_GAIN:
+        compensated, exact = self._fitted(trained, drift), self._fitted(earlier, None)
+        if trained.accuracy(compensated) >= earlier.accuracy(exact) + MIN_GAIN:
             self._adopt(trained, compensated)
             return False
         endpoints.load_start()
-        self._adopt(untrained, exact)
+        self._adopt(earlier, exact)
         return True
 
     def _fitted(self, task: Chooser, drift: Drift | None) -> Gaussians:

@@ -20,7 +20,7 @@ class Outcome:
 
     Attributes:
         loss_before: the loss on some of its samples, at the weights with which it began. It is None where
-            the loss is not known, and for a first task.
+            the loss is not known, and for a first task that has nothing to protect.
         loss: the same at the weights that it leaves.
         old_change: the estimated root mean square by which it has moved an output of the earlier tasks.
     """

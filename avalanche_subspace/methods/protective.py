@@ -161,18 +161,27 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             )
         return losses
 
-    def add_task(self, task: Objective | Curvature, index: int, measured: TaskSum | None = None) -> None:
-        """Add a task to the summary. ``index`` seeds its measurement, unless it is already ``measured``."""
+    def add_task(
+        self, task: Objective | Curvature, index: int, measured: TaskSum | None = None
+    ) -> TaskSum | None:
+        """Add a task to the summary. ``index`` seeds its measurement, unless it is already ``measured``.
+
+        Returns the task's own curvature, if the summary is made of K-FAC blocks.
+        """
         with self._updating_summary(), private_randomness(derived_seed(self.NAME, index)):
             if isinstance(task, Curvature):
                 self._summary.add_curvature(task, self._outputs())
+                measured = task.sum
                 self._structure = task.sum.structure
                 self._measured_outputs = task.sum.outputs
                 self.tasks += task.tasks
             else:
                 # Derived from the seed just set, so the samples are independent of the Rademacher vectors.
                 seed = derived_seed(self.NAME, index)
-                if measured is not None and isinstance(self._summary, KroneckerSummary):
+                if isinstance(self._summary, KroneckerSummary):
+                    measured = measured or self._summary.curvature.measure(
+                        task, seed, outputs=self._outputs()
+                    )
                     self._summary.curvature.accumulate(measured)
                 else:
                     self._summary.add_task(task, seed, self._outputs())
@@ -182,6 +191,7 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             self.treatment = self._current_treatment()
         self._rule.reset(self._parameters)
         self._task_start.reset()
+        return measured and measured.with_structure(self._structure)
 
     def add_parameters(self, old_data: Objective, names: list[str]) -> None:
         """Protect parameters that the model has gained, by measuring them alone on old data."""
@@ -219,9 +229,10 @@ class ProtectiveMethod(Method[ProtectiveConfigType]):
             self._mutation_check = mutation.MutationCheck(self.weights, parameters.values())
             self._checked_optimizers.append(optimizer)
         self._before_step = {name: parameter.detach().clone() for name, parameter in parameters.items()}
-        had_start = bool(self._rule.start)  # Within a window, the rule keeps that of an earlier task.
+        # Within a window, a task's first step finds that the rule has kept the start of an earlier task.
+        has_earlier_start = bool(self._rule.start) and not self._task_start.steps
         self._rule.before_step(parameters)
-        self._task_start.before_step(copied_elsewhere=() if had_start else self._rule.start)
+        self._task_start.before_step(copied_elsewhere=() if has_earlier_start else self._rule.start)
 
     @torch.no_grad()
     def after_step(self, optimizer: Any) -> None:

@@ -16,7 +16,7 @@ from avalanche_subspace.curvature.curvature import Curvature
 
 # Enough samples to compare two losses, at a small share of the cost of measuring the curvature.
 _LOSS_SAMPLES = 256
-# A task has diverged if its loss ends so many times higher than that of any task has begun.
+# A task has diverged if its loss ends above so many times the highest initial loss so far.
 _DIVERGENCE_FACTOR = 10
 
 
@@ -45,14 +45,20 @@ class TaskStart:
         self.steps = 0
         self.tensors: dict[str, Tensor] = {}
         self.highest_loss = 0.0
+        self._trainable_count = 0
 
     def before_step(self, copied_elsewhere: Container[str]) -> None:
-        if not self.steps:
-            self.tensors = {
+        trainable_count = sum(parameter.requires_grad for parameter in self._weights.model.parameters())
+        if not self.steps or trainable_count > self._trainable_count:  # A layer may be unfrozen at any step.
+            live = self._weights.trainable() | ({} if self.steps else self._running_statistics())
+            self.tensors = self.tensors | {
                 name: tensor.detach().clone()
-                for name, tensor in (self._weights.trainable() | self._running_statistics()).items()
-                if name not in copied_elsewhere and not nn.parameter.is_lazy(tensor)
+                for name, tensor in live.items()
+                if name not in self.tensors
+                and name not in copied_elsewhere
+                and not nn.parameter.is_lazy(tensor)
             }
+        self._trainable_count = trainable_count
         self.steps += 1
 
     def reset(self) -> None:

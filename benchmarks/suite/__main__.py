@@ -3,15 +3,16 @@
 python -m benchmarks.suite run --banking77 FOLDER --gas-drift FILE [--seed 1] [--streams 0 1 2]
 python -m benchmarks.suite table [--seed 1]
 
-Each stream is trained plainly, with features that are frozen after the first experience, with our plugins,
-and jointly. All four get one learning rate, drawn from those at which plain training works. A stream on which
-ours is doubtful is repeated on more seeds. Runs that the record already has are skipped.
+Each stream is trained plainly, with features frozen after the first experience (or from the start, if
+they are pretrained), with our plugins, and jointly. All four get one learning rate, drawn from those at which
+plain training works. A stream on which ours is doubtful is repeated on more seeds. A run that diverges has
+the score −inf. Runs that the record already has are skipped, so delete it after a change of the code.
 """
 
 import argparse
 import random
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def working_rate(stream: Stream, pool: data.Pool) -> float:
     """This looks at training samples only."""
     experiences = _experiences(stream, pool, 0)
     learned = {rate: train("plain", stream, experiences, rate, stream.seed).learned for rate in stream.rates}
-    best = pd.Series(learned).max()
+    best = max(learned.values())
     return random.Random(stream.seed).choice([r for r in learned if learned[r] >= best - WORKING_MARGIN])
 
 
@@ -80,23 +81,15 @@ def record_runs(arguments: argparse.Namespace, record: Path) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
     streams = [generate(arguments.seed, index) for index in arguments.streams]
     with ProcessPoolExecutor(arguments.jobs) as workers:
-        jobs = {
-            workers.submit(
-                _work, stream, arguments, [row for row in rows if row["seed"] == stream.seed]
-            ): stream
-            for stream in streams
-        }
-        for job in as_completed(jobs):
-            if error := job.exception():
-                print(f"{jobs[job]} has failed: {error!r}", flush=True)
-                continue
-            rows += job.result()
+        known = [[row for row in rows if row["seed"] == stream.seed] for stream in streams]
+        for new_rows in workers.map(_work, streams, [arguments] * len(streams), known):
+            rows += new_rows
             pd.DataFrame(rows).sort_values(["seed", "repeat", "method"]).to_csv(record, index=False)
 
 
 def table(runs: pd.DataFrame) -> pd.DataFrame:
     """Each stream's scores over its repeats, with the worst ``lead`` over plain and frozen first."""
-    scores = runs.pivot_table("score", ["seed", "repeat"], "method").dropna().groupby("seed").mean()
+    scores = runs.pivot_table("score", ["seed", "repeat"], "method").groupby("seed").mean()
     settings = runs.groupby("seed").first()
     settings["experiences"] = settings["sizes"].str.count(",") + 1
     shown = ["data", "shift", "model", "gaussian_head", "experiences", "epochs", "optimizer", "rate"]

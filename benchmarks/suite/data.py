@@ -19,6 +19,10 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS = 16
 # The test samples of all experiences together. The error of a score is then about one point.
 TEST_SAMPLES = 2400
+# The most new classes in an experience, and the most classes in a stream whose classes stay the same.
+_NEW_CLASSES = 10
+_FIXED_CLASSES = 20
+_GASES = 6
 
 
 class Pool(NamedTuple):
@@ -79,15 +83,17 @@ def experiences(pool: Pool, shift: str, sizes: Sequence[int]) -> list[Experience
     count = len(sizes)
     order = torch.randperm(len(pool.y))
     if shift in ("classes", "regression") and pool.period is None:
-        classes = torch.randperm(int(pool.y.max()) + 1)[: 10 * count].tensor_split(count)
+        classes = torch.randperm(int(pool.y.max()) + 1)[: _NEW_CLASSES * count].tensor_split(count)
         groups = [order[torch.isin(pool.y[order], group)] for group in classes]
     elif shift == "classes":
-        groups = [order[torch.isin(pool.y[order], group)] for group in torch.randperm(6).tensor_split(count)]
+        groups = [
+            order[torch.isin(pool.y[order], group)] for group in torch.randperm(_GASES).tensor_split(count)
+        ]
     elif shift != "none" and pool.period is not None:
         groups = [order[part] for part in pool.period[order].argsort(stable=True).tensor_split(count)]
         groups = [group[torch.randperm(len(group))] for group in groups]
     else:
-        groups = list(order[pool.y[order] < 20].tensor_split(count))
+        groups = list(order[pool.y[order] < _FIXED_CLASSES].tensor_split(count))
     stream = []
     for index, (rows, size) in enumerate(zip(groups, sizes, strict=True)):
         tested = min(TEST_SAMPLES // count, len(rows) // 3)

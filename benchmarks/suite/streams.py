@@ -15,7 +15,7 @@ DATA = {
     "gas": (("classes", "drift", "drift", "none", "regression"), _MLPS),
 }
 _DATA_WEIGHTS = (2, 3, 2, 1, 1.5, 2)
-# The learning rates that are tried with each optimiser. A pretrained model has a tenth of them.
+# The learning rates that are tried with each optimiser. They are divided by 10 for a pretrained model.
 RATES = {
     "sgd": (0.01, 0.03, 0.1, 0.3),
     "momentum": (0.003, 0.01, 0.03, 0.1),
@@ -28,7 +28,7 @@ _MAX_PRETRAINED_SAMPLES = 5_000
 
 @dataclass(frozen=True)
 class Stream:
-    """``gaussian_head`` says whether our line and the frozen features have one. New classes always do."""
+    """``gaussian_head`` says whether all methods but plain training have one. With new classes they do."""
 
     seed: int
     data: str

@@ -1,5 +1,6 @@
 """Training one method on one stream. All methods start from the same weights and see the same batches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -86,7 +87,10 @@ def train(method: str, stream: Stream, experiences: Sequence[Experience], rate: 
         if method == "frozen" and (index or stream.model == "pretrained"):
             _freeze(model[0])
         strategy.tensors = tasks[index]
-        strategy.train(experience)
+        try:
+            strategy.train(experience)
+        except FloatingPointError:
+            return Scores(-math.inf, -math.inf)
         learned.append(score(*(part[:200] for part in tasks[index])))
     return Scores(fmean(score(each.test_x, each.test_y) for each in experiences), fmean(learned))
 
@@ -116,4 +120,5 @@ def _score(model: nn.Module, x: Tensor, y: Tensor, variance: float | None) -> fl
     outputs = model.eval()(x)
     if variance is None:
         return 100 * (outputs.argmax(dim=1) == y).float().mean().item()
-    return 100 * (1 - (outputs - y).square().mean().item() / variance)
+    error = (outputs - y).square().mean().nan_to_num(math.inf, posinf=math.inf).item()
+    return 100 * (1 - error / variance)

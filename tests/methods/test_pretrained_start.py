@@ -68,8 +68,12 @@ def test_the_plugin_protects_the_first_experience_unless_it_is_overruled(pretrai
 
 
 def test_a_plain_loop_merges_the_first_task_with_the_pretrained_model(pretrained):
-    method = Consolidation(model := copy.deepcopy(pretrained), outputs="features")
+    method = Consolidation(model := copy.deepcopy(pretrained))
     method.attach(optimizer := torch.optim.Adam(model.parameters(), lr=3e-3))
+    GaussianHead(model).loss(model(X), Y)
+    model[:4].requires_grad_(False)  # As usual, the new head is trained alone at first.
+    train(model, optimizer, batches([0, 1, 2]), epochs=1)
+    model.requires_grad_(True)
     train(model, optimizer, batches([0, 1, 2]))
     trained = feature_change(model, pretrained)
     method.consolidate(batches([0, 1, 2]))

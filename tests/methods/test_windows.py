@@ -87,14 +87,39 @@ def test_a_windows_curvature_is_the_mean_over_its_samples():
     for part in (x[:30], x[30:]):
         (curvature := Curvature(model, scaled=False)).add([part])
         measured.append(curvature.sum)
-    window = Window(1.0, 1.0, 1, 30, [], curvature=measured[0])
-    joined = window.joined(Window(1.0, 1.0, 1, 10, []), measured[1], horizon=2000).curvature
+    window = Window(1.0, 1.0, 1, 30, [], [], curvature=measured[0])
+    joined = window.joined(Window(1.0, 1.0, 1, 10, [], []), measured[1], horizon=2000).curvature
     block = joined.normalised.layers[""]
     assert joined.tasks == 1 and block.total_weight == pytest.approx(1)
     torch.testing.assert_close(block.input_factor.dense()[0], x.T @ x / 40)
 
 
 def test_a_first_loss_far_above_chance_hides_no_shift():
-    window = Window(first_loss=12.0, last_loss=0.9, steps=20, samples=100, parameters=[])
-    assert window.is_continued_by(1.2, []) and not window.is_continued_by(4.9, [])
-    assert not window.is_continued_by(0.9, ["new_head.weight"])
+    window = Window(first_loss=12.0, last_loss=0.9, steps=20, samples=100, parameters=[], labels=[])
+    assert [window.is_continued_by(loss, [], []) for loss in (0.3, 0.7, 1.2, 4.9)] == [
+        False,
+        True,
+        True,
+        False,
+    ]
+    assert not window.is_continued_by(0.9, ["new_head.weight"], [])
+
+
+@pytest.mark.parametrize("classes", [2, 10, 100, 1000])
+def test_other_classes_are_a_shift_and_another_draw_of_the_same_is_none(classes):
+    first, second = torch.randint(classes, (2, 256)).tolist()
+    window = Window(1.0, 1.0, 1, 256, [], first)
+    assert window.is_continued_by(1.0, [], second)
+    assert not window.is_continued_by(1.0, [], [label + classes for label in second])
+    assert not window.is_continued_by(1.0, [], [0] * 256)
+
+
+def test_a_small_piece_does_not_replace_the_curvature_of_the_task_that_it_joins():
+    [[*large, small]], _ = pieces(1, 1)
+    method = Consolidation(model := mlp())
+    method.attach(optimizer := torch.optim.SGD(model.parameters(), lr=1e-3))
+    for batches in (large, [small]):
+        train(model, optimizer, batches, epochs=1)
+        method.consolidate(batches)
+    factor = method.state_dict()["window"]["curvature"]["balanced"]["layers"]["0"]["inputs"]
+    assert method.tasks == 0 and torch.linalg.matrix_rank(factor[0]) > 3 * len(small[0])

@@ -31,15 +31,12 @@ def inverse_scale(objective: Objective, seed: int, outputs: Outputs) -> float:
     """
     if outputs == "features":
         return 0.0
-    values = []
-    for batch in _sampled_batches(objective, seed):
-        targets = objective.targets(batch)
-        if _are_regression_targets(targets, objective.criterion):
-            values.append(targets)
-        elif outputs == "values":
-            values += objective.outputs(batch)
-        else:
+    batches = list(_sampled_batches(objective, seed))
+    values = [objective.targets(batch) for batch in batches]
+    if not any(_are_regression_targets(targets, objective.criterion) for targets in values):
+        if outputs != "values":
             return 0.0
+        values = [output for batch in batches for output in objective.outputs(batch)]
     deviation = torch.cat([each.flatten().cpu().double() for each in values]).std(correction=0).item()
     return 1 / deviation if deviation > 0 else 0.0
 
