@@ -35,7 +35,7 @@ def released_algorithms(monkeypatch):
     monkeypatch.setattr(frozen_statistics, "_with_renormalised_gradient", lambda inputs, _: inputs)
     monkeypatch.setattr(drift, "PRIOR_WEIGHT", 0.0)
     monkeypatch.setattr(drift, "_mean_squared_error", lambda *_: 0.0)
-    monkeypatch.setattr(gaussian_head, "MIN_GAIN", -2.0)
+    monkeypatch.setattr(gaussian_head, "MIN_GAIN", -10.0)
     monkeypatch.setattr(proximal, "MIN_FISHER_TRACE_ALONE", proximal.MIN_FISHER_TRACE)
     monkeypatch.setattr(consolidation.Consolidation, "_as_window", lambda *_: None)
     monkeypatch.setattr(task_start.Losses, "keeps_progress", lambda *_: True)

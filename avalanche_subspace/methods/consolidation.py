@@ -38,8 +38,9 @@ MIN_KEPT_PROGRESS = 0.93
 _MIN_KEPT_PROGRESS_ALONE = 0.5
 # Until it does, the odds t / (1 − t) of its position are multiplied by these factors in turn.
 _ODDS_FACTORS = (1, 3, 9, 27, 81, 243)
-# Under a Gaussian head, the merge counts pretraining as so many samples.
-PRETRAINING_SAMPLES = 5000
+# Under a Gaussian head, a pretrained model has the usual strength for tasks of so many samples. Smaller tasks
+# are protected more, because fine-tuning on them overfits, and larger ones less.
+_PRETRAINED_TASK_SAMPLES = 1000
 # Running statistics need about so many steps to leave their initial values, and are not frozen before.
 _STATISTICS_STEPS = 40
 
@@ -88,6 +89,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     Gaussian head.
 
     **A pretrained model** counts as an earlier task, whose curvature is measured on the first task's data.
+    Under a Gaussian head, the strength is then multiplied by 1,000 over the number of that task's samples.
 
     Task heads and new rows of a head train freely. BatchNorm keeps, and trains with, the statistics of the
     first task or of the pretraining. Without a Gaussian head, statistics of fewer than 40 steps are not yet
@@ -149,7 +151,8 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         self._window: Window | None = None
         # Whether the present task continues it, if the host has shown the task's data before its training.
         self._continues: bool | None = None
-        self._is_pretrained = False
+        # The samples of the first task if the model was pretrained, and else 0.
+        self._fine_tuning_samples = 0
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -198,7 +201,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
 
     def frozen_statistics(self) -> list[nn.Module]:
         window = self._window
-        if window is None or self._is_pretrained or self._has_gaussian_head:
+        if window is None or self._fine_tuning_samples or self._has_gaussian_head:
             return super().frozen_statistics()
         return super().frozen_statistics() if window.total_steps >= _STATISTICS_STEPS else []
 
@@ -269,18 +272,15 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         """Move the weights part of the way back, and return the loss there. ``passes`` refit the buffers."""
         if not self.config.strength:
             return losses and losses.after
-        earlier_tasks: float = self.tasks
         if isinstance(task, Curvature):
             new = self._curvature.checked_sum_of(task, self._outputs())
         else:
             new = self._curvature.measure(task, seed, outputs=self._outputs())
-            if self._is_pretrained and self._has_gaussian_head:
-                earlier_tasks += PRETRAINING_SAMPLES / _sample_count(task)
         old = self._curvature.sum
         data = None if passes is None else (None, passes)
         interpolation = Interpolation(endpoints, old.normalised, new.normalised, MERGE_DAMPING, data)
         for factor in _ODDS_FACTORS:
-            interpolation.load(1 / (1 + self._strength * earlier_tasks / factor))
+            interpolation.load(1 / (1 + self._strength * self.tasks / factor))
             loss = sampled_loss(task, seed)
             if losses is None or loss is None or self._has_gaussian_head:
                 break
@@ -386,7 +386,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         except NoFeaturesError:
             measured = self._curvature.measure(task, seed, outputs=self._outputs(), patterns=backbone)
         self.add_task(task, index, measured)
-        self._is_pretrained = True
+        self._fine_tuning_samples = _sample_count(task)
 
     @property
     def _has_gaussian_head(self) -> bool:
@@ -396,6 +396,8 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     @property
     def _strength(self) -> float:
         """Short tasks are protected less, so that the next ones can learn. A Gaussian head learns anyway."""
+        if self._has_gaussian_head and self._fine_tuning_samples:
+            return self.config.strength * _PRETRAINED_TASK_SAMPLES / self._fine_tuning_samples
         if self._window is None or self._has_gaussian_head:
             return self.config.strength
         return self.config.strength * self._window.mean_length_ratio
@@ -409,13 +411,13 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         return super().save() | {
             "window": self._window and self._window.state_dict(),
             "continues": self._continues,
-            "pretrained": self._is_pretrained,
+            "fine_tuning_samples": self._fine_tuning_samples,
         }
 
     def restore(self, state: StateDict) -> None:
         self._window = Window.from_state_dict(state["window"]) if state.get("window") else None
         self._continues = state.get("continues")
-        self._is_pretrained = state.get("pretrained", False)
+        self._fine_tuning_samples = state.get("fine_tuning_samples", 0)
         super().restore(state)
 
 

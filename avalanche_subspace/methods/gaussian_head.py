@@ -23,8 +23,10 @@ from avalanche_subspace.heads.gaussians import Gaussians, install
 
 # A function that runs the model on a batch, and that batch's labels.
 LabelledPass = tuple[Callable[[], Any], Tensor]
-# A task's change of the backbone stays if it raises the accuracy on that task by this much.
-MIN_GAIN = 0.02
+# A task's change of the backbone stays if it raises the accuracy on that task by MIN_GAIN, and by so many of
+# the task's samples besides. Training has seen those samples, which flatters a small task most.
+MIN_GAIN = 0.005
+_FLATTERED_SAMPLES = 5
 
 
 class GaussianHead:
@@ -42,8 +44,9 @@ class GaussianHead:
 
     Drift always costs the old classes something, so it must be worth it. ``update`` compares the Gaussians'
     accuracy on the new task under the trained backbone and under the one from before the task. If training
-    has gained less than 2 points, it puts the earlier backbone back, under which all statistics are exact. It
-    never does so in the first task, with exemplars, without ``carry``, or if the task has all old classes.
+    has gained less than 0.5 + 500 / n points for n samples, it puts the earlier backbone back, under which
+    all statistics are exact. It never does so in the first task, with exemplars, without ``carry``, or if
+    the task has all old classes.
 
     Each class's covariance is a mixture of its own, of which the top 48 directions are kept, and the shared
     one. The share of its own covariance and the shrinkage of the shared one are chosen on training samples,
@@ -179,7 +182,8 @@ class GaussianHead:
             self._adopt(trained, self._fitted(trained, drift if endpoints else None))
             return False
         compensated, exact = self._fitted(trained, drift), self._fitted(earlier, None)
-        if trained.accuracy(compensated) >= earlier.accuracy(exact) + MIN_GAIN:
+        gain = trained.accuracy(compensated) - earlier.accuracy(exact)
+        if gain >= MIN_GAIN + _FLATTERED_SAMPLES / trained.new.total_count():
             self._adopt(trained, compensated)
             return False
         endpoints.load_start()
