@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from avalanche_subspace.core import pretrained
 from avalanche_subspace.core.checks import check_choice, check_counts, check_range
-from avalanche_subspace.core.data.features import NoFeaturesError, uses_gaussian_head
+from avalanche_subspace.core.data.features import uses_gaussian_head
 from avalanche_subspace.core.data.loaders import Criterion, Data, Forward
 from avalanche_subspace.core.data.objective import Objective, Passes
 from avalanche_subspace.core.data.sampling import Outputs, output_passes
@@ -16,13 +15,15 @@ from avalanche_subspace.core.data.structure import ModelStructure
 from avalanche_subspace.core.data.targets import sampled_labels
 from avalanche_subspace.core.endpoints import Endpoints
 from avalanche_subspace.core.isolation import derived_seed, private_randomness
+from avalanche_subspace.core.pretrained import is_pretrained
 from avalanche_subspace.core.state import StateDict
-from avalanche_subspace.core.weights import Patterns, Weights, as_patterns, is_selected
+from avalanche_subspace.core.weights import Patterns, Weights, as_patterns
 from avalanche_subspace.curvature.curvature import Curvature
 from avalanche_subspace.curvature.factors import DEFAULT_RANK
 from avalanche_subspace.methods.merge import buffers
 from avalanche_subspace.methods.merge.interpolation import Interpolation
 from avalanche_subspace.methods.outcome import Outcome, old_change
+from avalanche_subspace.methods.pretraining import measure_backbone
 from avalanche_subspace.methods.protective import ProtectiveConfig, ProtectiveMethod
 from avalanche_subspace.methods.proximal import SCALE_ALONE, SCALE_WITH_MERGE, ProximalStep
 from avalanche_subspace.methods.summaries import KroneckerSummary
@@ -151,8 +152,8 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         self._window: Window | None = None
         # Whether the present task continues it, if the host has shown the task's data before its training.
         self._continues: bool | None = None
-        # The samples of the first task if the model was pretrained, and else 0.
-        self._fine_tuning_samples = 0
+        # The first task's samples if the model was pretrained, 0 if not, and None until that is known.
+        self._fine_tuning_samples: int | None = None
 
     def consolidate(
         self, batches: Data | Curvature, *, forward: Forward | None = None, criterion: Criterion | None = None
@@ -185,7 +186,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             return
         seed = self._seed(index)
         with private_randomness(seed):
-            if self._has_nothing_yet:
+            if self._may_be_pretrained:
                 self._protect_if_pretrained(task, index)
             elif self._window is not None and self._window.can_be_continued:
                 self._continues = self._continues_window(task, seed, sampled_loss(task, seed))
@@ -244,7 +245,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
             passes = output_passes(task, buffers.SAMPLES, seed)
         # A plain loop shows a task's data only now, so what ``begin_task`` does may have to be made up for.
         self._close_window()
-        if self._has_nothing_yet and endpoints.changed and isinstance(task, Objective):
+        if self._may_be_pretrained and endpoints.changed and isinstance(task, Objective):
             endpoints.load_start()
             self._protect_if_pretrained(task, index)
             endpoints.load_end()
@@ -365,28 +366,21 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     # Pretrained models.
 
     @property
-    def _has_nothing_yet(self) -> bool:
-        return not self.tasks and self._window is None
+    def _may_be_pretrained(self) -> bool:
+        return self._fine_tuning_samples is None and not self.tasks
 
     def _protect_if_pretrained(self, task: Objective, index: int) -> None:
-        """Add the present weights as an earlier task. An untrained head is left out, and so trains freely."""
+        """Add the present weights as an earlier task, if they are worth keeping."""
         setting = self.config.pretrained
-        if not (pretrained.is_pretrained(self.weights) if setting is None else setting):
-            return
-        head = pretrained.fresh_head(self.weights)
-        backbone = [
-            name for name in self.weights.covered(self.config.parameters) if not is_selected(name, head)
-        ]
-        if not backbone:
-            return
-        seed = derived_seed(self.NAME, "pretrained")
-        try:
-            outputs: Outputs = "features" if head else self._outputs()
-            measured = self._curvature.measure(task, seed, outputs=outputs, patterns=backbone)
-        except NoFeaturesError:
-            measured = self._curvature.measure(task, seed, outputs=self._outputs(), patterns=backbone)
-        self.add_task(task, index, measured)
-        self._fine_tuning_samples = _sample_count(task)
+        measured = None
+        if is_pretrained(self.weights) if setting is None else setting:
+            seed = derived_seed(self.NAME, "pretrained")
+            measured = measure_backbone(self._curvature, task, seed, self._outputs())
+        if measured is not None:
+            self.add_task(task, index, measured)
+        self._fine_tuning_samples = 0 if measured is None else _sample_count(task)
+
+    # What the steps and the merge share.
 
     @property
     def _has_gaussian_head(self) -> bool:
@@ -417,6 +411,7 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     def restore(self, state: StateDict) -> None:
         self._window = Window.from_state_dict(state["window"]) if state.get("window") else None
         self._continues = state.get("continues")
+        # A state without this key may be from the middle of a first task, whose weights look pretrained.
         self._fine_tuning_samples = state.get("fine_tuning_samples", 0)
         super().restore(state)
 

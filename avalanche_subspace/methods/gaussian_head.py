@@ -157,6 +157,11 @@ class GaussianHead:
     def learn(self, batches: Iterable[LabelledPass], exemplars: Iterable[LabelledPass]) -> bool:
         """Add the task's classes, and refit the Gaussians. Return whether the backbone was rolled back."""
         endpoints = self._drift_endpoints() if self.gaussians.width else None
+        if endpoints is not None and not all(p.isfinite().all() for p in endpoints.parameters.values()):
+            endpoints.load_start()
+            raise FloatingPointError(
+                "GaussianHead has put the earlier backbone back, as training has diverged"
+            )
         # The task under the trained backbone, and under the earlier one.
         trained, earlier = Chooser(self.chooser.scores), Chooser(self.chooser.scores)
         drift = Drift()

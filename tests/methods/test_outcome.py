@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from avalanche_subspace import GPM, Consolidation, ConsolidationPlugin, Protection
+from avalanche_subspace import GPM, Consolidation, ConsolidationPlugin, GaussianHead, Protection
 from avalanche_subspace.methods import consolidation
 from tests.helpers import network, split_blobs, strategy_for
 from tests.plain import flat, mlp, tiny_gpt2, train, two_tasks
@@ -159,3 +159,12 @@ def test_padding_does_not_count_in_question_answering():
         (method := Protection(model)).remember([{"input_ids": ids, "attention_mask": (ids > 0).long()}])
         factors.append({name: x["inputs"] for name, x in method.state_dict()["kept"]["layers"].items()})
     torch.testing.assert_close(*factors)
+
+
+def test_the_head_alone_undoes_a_backbone_that_has_diverged():
+    (head := GaussianHead(model := mlp())).update(FIRST)
+    sound = model.eval()(FIRST[0][0])
+    train(model, torch.optim.SGD(model.parameters(), lr=float("inf")), SECOND)
+    with pytest.raises(FloatingPointError, match="has diverged"):
+        head.update(SECOND)
+    assert torch.equal(model.eval()(FIRST[0][0]), sound)
