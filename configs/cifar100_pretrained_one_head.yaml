@@ -1,7 +1,8 @@
 description: A pretrained ResNet-18 on 50 classes of CIFAR-100 with one head, in five steps, fine-tuned and frozen.
-cost: about 15 core-minutes; downloads CIFAR-100 and the model; needs the extra [huggingface]
+cost: about 25 core-minutes; downloads CIFAR-100 and the model; needs the extra [huggingface]
 notes: |
-  **Shortened:** the images keep their 32 pixels, and each step trains for one epoch. Nothing is tuned.
+  **Shortened:** the images keep their 32 pixels, and each step trains for one epoch. The learning rate is not tuned.
+  Two constants of the defaults were chosen on three steps of class order 100, after a first run on order 0.
 
 benchmark:
   type: SplitCIFAR100
@@ -14,7 +15,7 @@ optimizer: {type: SGD, lr: 0.01, momentum: 0.9}
 training: {train_epochs: 1, train_mb_size: 64, eval_mb_size: 250}
 metrics: []
 threads: 1
-orders: [0]
+orders: [0, 1, 2]
 shortened: {experiences: 5}
 baseline: frozen
 
