@@ -55,9 +55,11 @@ methods:
       parameters: null
       rank: 128
       outputs: null
+      pretrained: null
     - type: GaussianHeadPlugin
       layer: null
       carry: true
+      rollback: true
     model:
       type: ConvNet
       channels: 3

@@ -16,9 +16,9 @@ model:
 optimizer:
   type: SGD
   lr: 0.3
-  momentum: 0
-  dampening: 0
-  weight_decay: 0
+  momentum: 0.0
+  dampening: 0.0
+  weight_decay: 0.0
   nesterov: false
   maximize: false
   foreach: null
@@ -64,6 +64,8 @@ methods:
       samples: 2000
       parameters: null
       rank: 128
+      outputs: null
+      pretrained: null
     model:
       type: MLP
       input_size: 784
@@ -74,9 +76,9 @@ methods:
     optimizer:
       type: SGD
       lr: 0.3
-      momentum: 0
-      dampening: 0
-      weight_decay: 0
+      momentum: 0.0
+      dampening: 0.0
+      weight_decay: 0.0
       nesterov: false
       maximize: false
       foreach: null

@@ -18,8 +18,8 @@ optimizer:
   type: SGD
   lr: 0.02
   momentum: 0.9
-  dampening: 0
-  weight_decay: 0
+  dampening: 0.0
+  weight_decay: 0.0
   nesterov: false
   maximize: false
   foreach: null
@@ -65,6 +65,8 @@ methods:
       samples: 2000
       parameters: null
       rank: 128
+      outputs: null
+      pretrained: null
     model:
       type: MultiHeadCNN
       channels: 3
@@ -74,8 +76,8 @@ methods:
       type: SGD
       lr: 0.02
       momentum: 0.9
-      dampening: 0
-      weight_decay: 0
+      dampening: 0.0
+      weight_decay: 0.0
       nesterov: false
       maximize: false
       foreach: null
