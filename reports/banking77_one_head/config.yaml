@@ -70,6 +70,7 @@ methods:
     - type: GaussianHeadPlugin
       layer: null
       carry: true
+      rollback: true
     model:
       type: PretrainedText
       task_heads: false
@@ -102,45 +103,6 @@ methods:
       train_epochs: 1
       eval_mb_size: 64
       eval_every: -1
-    accumulate: 1
-  nearest_mean:
-    strategy:
-      type: NearestMean
-      head: null
-    plugins: []
-    model:
-      type: PretrainedText
-      task_heads: false
-      frozen: true
-      name: sentence-transformers/all-MiniLM-L6-v2
-    optimizer:
-      type: AdamW
-      lr: 0.0002
-      betas:
-      - 0.9
-      - 0.999
-      eps: 1.0e-08
-      weight_decay: 0.01
-      amsgrad: false
-      maximize: false
-      foreach: null
-      capturable: false
-      differentiable: false
-      fused: true
-    criterion:
-      type: CrossEntropyLoss
-      weight: null
-      size_average: null
-      ignore_index: -100
-      reduce: null
-      reduction: mean
-      label_smoothing: 0.0
-    training:
-      train_mb_size: 16
-      train_epochs: 1
-      eval_mb_size: 64
-      eval_every: -1
-      peval_mode: epoch
     accumulate: 1
   ours:
     strategy:
@@ -151,9 +113,12 @@ methods:
       samples: 2000
       parameters: null
       rank: 128
+      outputs: null
+      pretrained: null
     - type: GaussianHeadPlugin
       layer: null
       carry: true
+      rollback: true
     model:
       type: PretrainedText
       task_heads: false
