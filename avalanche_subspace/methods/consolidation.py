@@ -239,9 +239,11 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
         window = self._as_window(task, seed, losses) if losses and isinstance(task, Objective) else None
         was_protected = self.tasks > 0 and not (self._window and self._window.is_open)
         kept_share = MIN_KEPT_PROGRESS if was_protected else _MIN_KEPT_PROGRESS_ALONE
-        # Running statistics that have followed the training must be estimated again after the merge.
+        # Running statistics that were not yet frozen must be estimated again after the merge. Those of layers
+        # that train freely stay as they are.
         passes = None
-        if not self.frozen_statistics() and isinstance(task, Objective):
+        were_not_yet_frozen = not self.tasks or super().frozen_statistics() != self.frozen_statistics()
+        if were_not_yet_frozen and isinstance(task, Objective):
             passes = output_passes(task, buffers.SAMPLES, seed)
         # A plain loop shows a task's data only now, so what ``begin_task`` does may have to be made up for.
         self._close_window()
@@ -390,9 +392,10 @@ class Consolidation(ProtectiveMethod[ConsolidationConfig]):
     @property
     def _strength(self) -> float:
         """Short tasks are protected less, so that the next ones can learn. A Gaussian head learns anyway."""
-        if self._has_gaussian_head and self._fine_tuning_samples:
+        has_head = self._has_gaussian_head
+        if has_head and self._fine_tuning_samples:
             return self.config.strength * _PRETRAINED_TASK_SAMPLES / self._fine_tuning_samples
-        if self._window is None or self._has_gaussian_head:
+        if self._window is None or has_head:
             return self.config.strength
         return self.config.strength * self._window.mean_length_ratio
 

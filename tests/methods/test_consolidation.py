@@ -179,3 +179,12 @@ def test_trainer_resumes_and_consolidates_at_its_end(tmp_path):
         outcomes.append(flat(each.model))
         assert callback.outcome.loss < callback.outcome.loss_before
     torch.testing.assert_close(*outcomes)
+
+
+def test_the_merge_leaves_the_statistics_of_a_layer_that_is_left_out():
+    (guard := Consolidation(model := mlp(nn.BatchNorm1d(8)), parameters="0")).consolidate(FIRST)
+    guard.attach(optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+    train(model, optimizer, SECOND)
+    trained = model[1].running_mean.clone()
+    guard.consolidate(SECOND)
+    assert torch.equal(model[1].running_mean, trained)
