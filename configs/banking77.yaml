@@ -3,7 +3,7 @@ cost: about half a core-hour; downloads the models; needs the extra [huggingface
 notes: |
   Banking77 is by Casanueva et al. (2020) of PolyAI, under CC BY 4.0. Put its `train.csv` and `test.csv` in a folder
   called `banking77`, or override `benchmark.train_file` and `benchmark.test_file`.
-  The features are the mean of the last layer's states over a text's tokens, computed in bfloat16. Nothing is tuned.
+  The features are the mean of the last layer's states over a text's tokens. Nothing is tuned.
 
 benchmark:
   type: SplitText
@@ -16,7 +16,6 @@ model: {type: PretrainedText, name: *minilm, frozen: true}
 optimizer: {type: SGD, lr: 0.01}
 training: {train_mb_size: 250, eval_mb_size: 50}
 metrics: []
-bfloat16: true
 orders: [0, 1, 2]
 grid:
   - {benchmark.tokenizer: [*minilm], model.name: [*minilm]}
