@@ -15,6 +15,9 @@ _DECAY = 0.6
 # Dropping the random features is permanent, so it waits until the loss or the samples reach these sums.
 _CONCLUSIVE_LOSS = 100.0
 _CONCLUSIVE_SAMPLES = 2000
+# Their gain for each sample must then be negligible, even with so many standard errors added to it.
+_NEGLIGIBLE_GAIN = 1e-4
+_STANDARD_ERRORS = 2.5
 
 
 @dataclass(frozen=True)
@@ -26,21 +29,25 @@ class MixtureLosses:
         mixed: the same with the random features.
         by_scale: the score with the random features at each scale, in which later tasks count more.
         samples: the number of validation samples.
+        variance: the variance of ``alone - mixed``, estimated from each sample's part in it.
     """
 
     alone: float = 0.0
     mixed: float = 0.0
     by_scale: Tensor = field(default_factory=lambda: torch.zeros(len(_SCALES), device="cpu"))
     samples: int = 0
+    variance: float = 0.0
 
     def with_task(self, gaussian_logits: Tensor, random_logits: Tensor, targets: Tensor) -> "MixtureLosses":
-        alone = _brier_scores(gaussian_logits, targets)
-        mixed = _brier_scores(gaussian_logits + _RANDOM_WEIGHT * random_logits, targets)
+        alone = _at_best_scale(_brier_scores(gaussian_logits, targets))
+        mixed_by_scale = _brier_scores(gaussian_logits + _RANDOM_WEIGHT * random_logits, targets)
+        mixed = _at_best_scale(mixed_by_scale)
         return MixtureLosses(
-            self.alone + alone.min().item(),
-            self.mixed + mixed.min().item(),
-            _DECAY * self.by_scale.cpu() + mixed,
+            self.alone + alone.sum().item(),
+            self.mixed + mixed.sum().item(),
+            _DECAY * self.by_scale.cpu() + mixed_by_scale.sum(dim=1),
             self.samples + len(targets),
+            self.variance + (alone - mixed).square().sum().item(),
         )
 
     def best_factors(self) -> tuple[float, float] | None:
@@ -48,11 +55,18 @@ class MixtureLosses:
         if self.mixed < self.alone:
             scale = _SCALES[int(self.by_scale.argmin())]
             return scale, scale * _RANDOM_WEIGHT
-        is_conclusive = self.alone >= _CONCLUSIVE_LOSS or self.samples >= _CONCLUSIVE_SAMPLES
-        return None if is_conclusive else (1.0, 0.0)
+        has_enough_data = self.alone >= _CONCLUSIVE_LOSS or self.samples >= _CONCLUSIVE_SAMPLES
+        highest_plausible_gain = self.alone - self.mixed + _STANDARD_ERRORS * self.variance**0.5
+        if has_enough_data and highest_plausible_gain < _NEGLIGIBLE_GAIN * self.samples:
+            return None
+        return 1.0, 0.0
 
 
 def _brier_scores(logits: Tensor, targets: Tensor) -> Tensor:
-    """The summed squared error of the probabilities, at each scale."""
+    """The squared error of the probabilities, with a row for each scale and a column for each sample."""
     one_hot = F.one_hot(targets, logits.shape[1])
-    return torch.stack([((scale * logits).softmax(dim=1) - one_hot).square().sum() for scale in _SCALES])
+    return torch.stack([((scale * logits).softmax(dim=1) - one_hot).square().sum(dim=1) for scale in _SCALES])
+
+
+def _at_best_scale(scores: Tensor) -> Tensor:
+    return scores[scores.sum(dim=1).argmin()]

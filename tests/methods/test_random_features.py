@@ -9,6 +9,7 @@ from torch import nn
 
 from avalanche_subspace import GaussianHead
 from avalanche_subspace.heads import random_features
+from avalanche_subspace.heads.mixing import _RANDOM_WEIGHT, MixtureLosses
 from avalanche_subspace.heads.random_features import RandomFeatures
 
 CLASSES, SIZE = 6, 24
@@ -65,6 +66,30 @@ def test_they_help_with_classes_that_are_not_gaussian_and_are_dropped_with_those
     mixed, alone = model.eval()(x), head.gaussians.own_logits(model[0](x))
     assert (mixed.argmax(dim=1) == y).sum() > (alone.argmax(dim=1) == y).sum() + 30
     assert learn(GaussianHead(network()), *clusters(3000, modes=1)).gaussians.random_features is None
+
+
+def validated(seed, random_logits):
+    """The losses on 2,000 samples, where the logits of both classifiers are their class's mean plus noise."""
+    torch.manual_seed(seed)
+    targets = torch.randint(10, (2000,))
+    signal, noise, other_noise = 3.0 * F.one_hot(targets), torch.randn(2000, 10), torch.randn(2000, 10)
+    own = 3 * (signal + noise)
+    return MixtureLosses().with_task(own, random_logits(signal, other_noise) / _RANDOM_WEIGHT, targets)
+
+
+def test_a_loss_that_may_be_chance_leaves_them_unused_but_does_not_drop_them():
+    # The signal makes up for the noise, so the sum is exactly as accurate as the Gaussians alone.
+    even = [validated(seed, lambda signal, noise: (10**0.5 - 3) * signal + noise) for seed in range(20)]
+    unlucky = [losses for losses in even if losses.mixed > losses.alone]
+    assert len(unlucky) >= 5
+    assert all(losses.best_factors() == (1.0, 0.0) for losses in unlucky)
+    gains = torch.tensor([losses.alone - losses.mixed for losses in even])
+    assert even[0].variance**0.5 == pytest.approx(gains.std().item(), rel=0.35)
+
+
+@pytest.mark.parametrize("noise_scale", [0, 3])
+def test_they_are_dropped_if_they_change_nothing_or_clearly_harm(noise_scale):
+    assert validated(0, lambda signal, noise: noise_scale * noise).best_factors() is None
 
 
 @pytest.mark.parametrize("settings", [{"rollback": False}, {"carry": False}])
