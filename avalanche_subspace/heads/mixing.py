@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The weight of the random features' logits, relative to the Gaussians'. Accuracy is flat from 4 to 20.
+# The weight of the random features' logits, relative to the Gaussians'. Accuracy is flat from 3 to 8.
 _RANDOM_WEIGHT = 6.0
 # The sum is calibrated by the best of these factors, from 1 down to about 1 / 7.
 _SCALES = tuple(2 ** (-k / 8) for k in range(23))

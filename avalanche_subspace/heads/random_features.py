@@ -1,4 +1,4 @@
-"""Linear discriminant analysis on random nonlinear features, which a Gaussian head adds to its own scores."""
+"""Ridge regression on random nonlinear features, which a Gaussian head adds to its own scores."""
 
 import copy
 
@@ -27,8 +27,9 @@ _BUFFERS = ("centre", "projection", "class_ids", "counts", "sums", "gram", "weig
 class RandomFeatures(StatisticsHead):
     """A linear classifier on h = relu(u·W), for the direction u of the centred features and a random W.
 
-    Such features, as in RanPAC (McDonnell et al., 2023), separate classes that are not Gaussian. Their
-    statistics cannot follow a drift, so they serve only while the backbone stays as it is.
+    As in RanPAC (McDonnell et al., 2023), it regresses the one-hot labels on h, which separates classes that
+    are not Gaussian. Here rare classes weigh as much as frequent ones. The statistics cannot follow a drift,
+    so they serve only while the backbone stays as it is.
 
     Attributes:
         centre: the mean of the first samples.
@@ -64,7 +65,7 @@ class RandomFeatures(StatisticsHead):
         return len(torch.cat([self.class_ids, *(labels for _, labels in self._waiting)]).unique())
 
     def forward(self, features: Tensor) -> Tensor:
-        """Each class's log-likelihood, up to a term and a factor that all classes share."""
+        """Each class's logit, up to a factor that all classes share."""
         with torch.autocast(features.device.type, enabled=False):
             scores = self._expanded(features) @ at_least_float32(self.weights) + self.bias
             scores = scores - scores.mean(dim=1, keepdim=True)
@@ -88,12 +89,13 @@ class RandomFeatures(StatisticsHead):
         covariance = torch.addmm(self.gram, means.T, self.sums, alpha=-1).div_(self.counts.sum())
         shrinkage = _SHRINKAGE + _SHRINKAGE_FOR_FEW_SAMPLES * len(covariance) / self.counts.sum()
         covariance.diagonal().add_(shrinkage * covariance.diagonal().mean())
-        factor, has_failed = torch.linalg.cholesky_ex(covariance)
         centre = means.mean(dim=0)
-        weights = torch.cholesky_solve((means - centre).T, factor)
-        # The distances between the classes shrink as samples come in, and would change the best mixture.
-        self.weights = (weights / ((means - centre).T * weights).sum(dim=0).mean()).contiguous()
-        self.bias = -((means + centre).T * self.weights).sum(dim=0) / 2
+        offsets = means - centre
+        # The covariance within the classes and that between them add up to the regression's.
+        covariance.addmm_(offsets.T, offsets, alpha=1 / len(means))
+        factor, has_failed = torch.linalg.cholesky_ex(covariance)
+        self.weights = torch.cholesky_solve(offsets.T / len(means), factor).contiguous()
+        self.bias = -centre @ self.weights
         return not has_failed and bool(self.weights.isfinite().all())
 
     def _expanded(self, features: Tensor) -> Tensor:

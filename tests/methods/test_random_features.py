@@ -4,7 +4,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import Ridge
 from torch import nn
 
 from avalanche_subspace import GaussianHead
@@ -42,7 +42,7 @@ def learn(head, x, y, tasks=(0, 1)):
     return head
 
 
-def test_it_is_scikit_learns_discriminant_on_the_random_features(monkeypatch):
+def test_it_is_scikit_learns_ridge_regression_on_the_random_features(monkeypatch):
     monkeypatch.setattr(random_features, "_CHUNK_SIZE", 100)
     monkeypatch.setattr(random_features, "_SHRINKAGE_FOR_FEW_SAMPLES", 0)
     x, y = clusters(900, modes=3)
@@ -51,13 +51,22 @@ def test_it_is_scikit_learns_discriminant_on_the_random_features(monkeypatch):
         classifier.add(x[rows], 7 * y[rows])
     assert classifier.fit() and classifier.class_ids.tolist() == [0, 7, 14, 21, 28, 35]
     expanded = (F.normalize(x - classifier.centre) @ classifier.projection).relu().double()
-    shrinkage = random_features._SHRINKAGE / (1 + random_features._SHRINKAGE)
-    lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage).fit(expanded, y)
-    ours, theirs = (
-        F.normalize(scores - scores.mean(dim=1, keepdim=True))
-        for scores in (classifier(x), torch.tensor(lda.decision_function(expanded)).float())
-    )
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+    variance_within_classes = torch.stack([expanded[y == c].var(dim=0, correction=0) for c in y.unique()])
+    penalty = len(y) * random_features._SHRINKAGE * variance_within_classes.mean().item()
+    predicted = Ridge(alpha=penalty).fit(expanded, F.one_hot(y)).predict(expanded)
+    scores = torch.tensor(predicted).float() - 1 / CLASSES
+    expected = scores / scores.amax(dim=1, keepdim=True).sqrt()
+    torch.testing.assert_close(classifier(x), expected, atol=1e-3, rtol=0)
+
+
+def test_a_rare_class_is_predicted_about_as_often_as_a_frequent_one():
+    x, y = clusters(6000, modes=2)
+    is_kept = (y != 0) | (torch.arange(len(y)) < 1200)
+    classifier = RandomFeatures()
+    classifier.add(x[is_kept], y[is_kept])
+    assert classifier.fit()
+    shares = classifier(clusters(6000, modes=2)[0]).argmax(dim=1).bincount() / 6000
+    assert shares[0] == pytest.approx(1 / CLASSES, abs=0.01)
 
 
 def test_they_help_with_classes_that_are_not_gaussian_and_are_dropped_with_those_that_are():
