@@ -93,7 +93,7 @@ def test_a_loss_that_may_be_chance_leaves_them_unused_but_does_not_drop_them():
     assert len(unlucky) >= 5
     assert all(losses.best_factors() == (1.0, 0.0) for losses in unlucky)
     gains = torch.tensor([losses.alone - losses.mixed for losses in even])
-    assert even[0].variance**0.5 == pytest.approx(gains.std().item(), rel=0.35)
+    assert even[0].variance ** 0.5 == pytest.approx(gains.std().item(), rel=0.35)
 
 
 @pytest.mark.parametrize("noise_scale", [0, 3])
