@@ -30,7 +30,7 @@ _MAX_VALIDATION_CLASSES = 50
 _SCORING_BATCH_SIZE = 500
 # Likelihoods are overconfident, so each setting is judged at the best of these temperatures, from 1 to 256.
 _TEMPERATURES = tuple(2 ** (k / 2) for k in range(17))
-# The share of the chosen temperature that is proportional to a sample's radius.
+# The fraction of the chosen temperature that is proportional to a sample's radius.
 _RADIAL_SHARE = 0.75
 
 
@@ -57,11 +57,11 @@ class Chooser:
 
     Attributes:
         scores: the validation log loss of each shrinkage and share, summed over the tasks so far.
-        by_temperature: the same with each of the calibration's temperatures.
+        by_temperature: that loss at each temperature, where the temperature grows with a sample's radius.
         mixture: the validation losses with the random features.
         new: the statistics of this task. They lack the validation samples until ``finish``.
         random_features: the random features of all tasks, if this one is to be added to them.
-        random_features_gain: the validation accuracy that they have added in this task.
+        random_features_gain: the validation accuracy that they have added in this task, or 0.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Chooser:
         self.random_features_gain = 0.0
         self._seen: dict[int, int] = {}  # The number of samples of each class so far.
         self._held: list[tuple[Tensor, Tensor]] = []  # The held-out features and labels of each batch.
-        self._tried: set[int] = set()  # The classes that take part in the validation.
+        self._tried: set[int] = set()  # The classes that have validation samples.
 
     def for_next_task(self) -> "Chooser":
         """A chooser with these scores, and without any samples."""
@@ -121,7 +121,7 @@ class Chooser:
     def accuracy(self, gaussians: Gaussians) -> float:
         """The accuracy of these Gaussians on the validation samples, among all classes, or 0 without any.
 
-        The random features would know these samples by heart, so their gain is that measured beforehand.
+        The random features have been fitted on these samples, so their gain is that measured beforehand.
         """
         features, labels = map(torch.cat, zip(*self._held, strict=True))
         if not len(labels):
@@ -204,7 +204,7 @@ def _log_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _best_temperature(losses: Tensor) -> float:
-    """The minimum of a parabola, in the logarithm of the temperature, through the three lowest losses."""
+    """The minimum of a parabola, in log temperature, through the lowest loss and its neighbours."""
     best = int(losses.argmin())
     if best in (0, len(losses) - 1):
         return _TEMPERATURES[best]

@@ -8,21 +8,21 @@ from torch import Tensor
 
 # The weight of the random features' logits, relative to the Gaussians'. Accuracy is flat from 3 to 8.
 _RANDOM_WEIGHT = 6.0
-# The sum is calibrated by the best of these factors, from 1 down to about 1 / 7.
+# The sum is calibrated by the best of these scales (inverse temperatures), from 1 down to about 1 / 7.
 _SCALES = tuple(2 ** (-k / 8) for k in range(23))
-# Each task multiplies the earlier losses by this, since the best factor changes with the number of classes.
+# Each task multiplies ``by_scale`` by this, since the best scale changes with the number of classes.
 _DECAY = 0.6
-# Dropping the random features is permanent, so it waits until the loss or the samples reach these sums.
+# Dropping the random features is permanent, so it waits until ``alone`` or ``samples`` reaches its threshold.
 _CONCLUSIVE_LOSS = 100.0
 _CONCLUSIVE_SAMPLES = 2000
-# Their gain for each sample must then be negligible, even with so many standard errors added to it.
+# Their gain for each sample must then be negligible, even with this many standard errors added to it.
 _NEGLIGIBLE_GAIN = 1e-4
 _STANDARD_ERRORS = 2.5
 
 
 @dataclass(frozen=True)
 class MixtureLosses:
-    """Brier scores on the validation samples of all tasks so far. They follow accuracy better than log loss.
+    """Brier scores on the validation samples of all tasks so far. They track accuracy better than log loss.
 
     Attributes:
         alone: the summed score of the Gaussians alone, at each task's best scale.
@@ -51,7 +51,7 @@ class MixtureLosses:
         )
 
     def best_factors(self) -> tuple[float, float] | None:
-        """The factors of the two logits. They are 1 and 0 while it is unclear, and None without a gain."""
+        """The factors of the two logits. Without a gain they are 1 and 0, or None if one is ruled out."""
         if self.mixed < self.alone:
             scale = _SCALES[int(self.by_scale.argmin())]
             return scale, scale * _RANDOM_WEIGHT

@@ -9,11 +9,11 @@ from torch import Tensor
 from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.heads.scoring import StatisticsHead
 
-# There are so many random features for each given one, up to a limit. Memory grows with their square.
+# There are this many random features for each given one, up to a limit. Memory grows with their square.
 _EXPANSION = 8
 _MAX_WIDTH = 5120
 # The variance that is added in every direction, relative to the mean variance within the classes. The
-# second part is multiplied by the number of random features for each sample.
+# second part is multiplied by the number of random features, and divided by that of the samples.
 _SHRINKAGE = 0.02
 _SHRINKAGE_FOR_FEW_SAMPLES = 0.08
 # Samples are added in chunks of this size. The first chunk also fixes the centre.
@@ -28,8 +28,8 @@ class RandomFeatures(StatisticsHead):
     """A linear classifier on h = relu(u·W), for the direction u of the centred features and a random W.
 
     As in RanPAC (McDonnell et al., 2023), it regresses the one-hot labels on h, which separates classes that
-    are not Gaussian. Here rare classes weigh as much as frequent ones. The statistics cannot follow a drift,
-    so they serve only while the backbone stays as it is.
+    are not Gaussian. Here all classes have the same prior, however rare they are. The statistics cannot
+    follow a drift, so they serve only while the backbone stays as it is.
 
     Attributes:
         centre: the mean of the first samples.
@@ -69,7 +69,7 @@ class RandomFeatures(StatisticsHead):
         with torch.autocast(features.device.type, enabled=False):
             scores = self._expanded(features) @ at_least_float32(self.weights) + self.bias
             scores = scores - scores.mean(dim=1, keepdim=True)
-            # The highest scores would be overconfident, so they grow only with their square root.
+            # A sample with a high top score would be overconfident, so all its scores are scaled down.
             return scores / scores.amax(dim=1, keepdim=True).clamp(min=_MIN_TOP_SCORE).sqrt()
 
     def copy_for_update(self) -> "RandomFeatures":
@@ -89,13 +89,13 @@ class RandomFeatures(StatisticsHead):
         covariance = torch.addmm(self.gram, means.T, self.sums, alpha=-1).div_(self.counts.sum())
         shrinkage = _SHRINKAGE + _SHRINKAGE_FOR_FEW_SAMPLES * len(covariance) / self.counts.sum()
         covariance.diagonal().add_(shrinkage * covariance.diagonal().mean())
-        centre = means.mean(dim=0)
-        offsets = means - centre
-        # The covariance within the classes and that between them add up to the regression's.
+        overall_mean = means.mean(dim=0)
+        offsets = means - overall_mean
+        # The covariance within the classes and that between them add up to the total covariance.
         covariance.addmm_(offsets.T, offsets, alpha=1 / len(means))
         factor, has_failed = torch.linalg.cholesky_ex(covariance)
         self.weights = torch.cholesky_solve(offsets.T / len(means), factor).contiguous()
-        self.bias = -centre @ self.weights
+        self.bias = -overall_mean @ self.weights
         return not has_failed and bool(self.weights.isfinite().all())
 
     def _expanded(self, features: Tensor) -> Tensor:
