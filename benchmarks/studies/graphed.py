@@ -1,8 +1,8 @@
-"""PODNet and AANet for long runs: from stored first weights, on CUDA graphs.
+"""PODNet, AANet and DyTox for long runs: from stored first weights, on CUDA graphs.
 
-Launching ResNet-32's small kernels takes longer than running them, so on a GPU each forward and backward pass
-is recorded once and replayed. The arithmetic is the strategy's own, but within an epoch only EOPC gets a
-hook.
+Launching these networks' small kernels takes longer than running them, so on a GPU each forward and backward
+pass is recorded once and replayed. The arithmetic is the strategy's own, but within an epoch only EOPC gets
+a hook.
 """
 
 from collections.abc import Callable
@@ -20,12 +20,13 @@ from avalanche_subspace.core.isolation import replaced
 from avalanche_subspace.hosts.avalanche.batches import read_batch
 from avalanche_subspace.hosts.avalanche.strategy import publish
 from avalanche_subspace.models.podnet import PODBlock
-from avalanche_subspace.strategies import AANet, PODNet, losses
+from avalanche_subspace.strategies import AANet, DyTox, PODNet, losses
+from avalanche_subspace.strategies.base import ExemplarStrategy
 
 Pass = Callable[[Tensor, Tensor], Tensor]
 
 
-class GraphedPODNet(PODNet):
+class Graphed(ExemplarStrategy):
     """
     Args:
         first_weights: a state dict that takes the place of the first experience's training.
@@ -42,7 +43,9 @@ class GraphedPODNet(PODNet):
         if self.first_weights and self.teacher is None:
             self.model.load_state_dict(torch.load(self.first_weights))
             return
-        x, y, *_ = read_batch(self.adapted_dataset, torch.randperm(len(self.adapted_dataset)), self.device)
+        count = len(self.adapted_dataset)
+        order = torch.randperm(count).repeat_interleave(self.dataloader.repeats)[:count]
+        x, y, *_ = read_batch(self.adapted_dataset, order, self.device)
         x, y, total = x.to(self.device), y.to(self.device), torch.zeros((), device=self.device)
         passes = _passes(self, self.teacher)
         for inputs, labels in zip(x.split(self.train_mb_size), y.split(self.train_mb_size), strict=True):
@@ -59,12 +62,17 @@ class GraphedPODNet(PODNet):
     def _pass(self, x: Tensor, y: Tensor) -> Tensor:
         self.model.zero_grad()
         outputs = self._run_fast(self.model, x)
-        self.loss = self._classification(outputs.scores, self.model.columns(y))
+        self.loss = self._classification_weight() * self._classification(
+            outputs.scores, self.model.columns(y)
+        )
         if self.teacher is not None:
             self.loss = self.loss + self._distil(outputs, x, y)
         self.backward()
         self.loss = self.loss.detach()
         return self.loss
+
+    def _classification_weight(self) -> float:
+        return 1.0
 
     def _recorded(self, x: Tensor, y: Tensor) -> Pass:
         x, y, graph, side = x.clone(), y.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -96,12 +104,21 @@ class GraphedPODNet(PODNet):
         return replay
 
 
-class GraphedAANet(GraphedPODNet, AANet):
+class GraphedPODNet(Graphed, PODNet):
+    pass
+
+
+class GraphedAANet(Graphed, AANet):
     """With the branches' shares fixed, as in the published results."""
 
 
+class GraphedDyTox(Graphed, DyTox):
+    def _classification_weight(self) -> float:
+        return 1 - self._old_class_fraction
+
+
 @lru_cache(maxsize=1)
-def _passes(strategy: PODNet, teacher: Any) -> dict[int, Pass]:
+def _passes(strategy: Graphed, teacher: Any) -> dict[int, Pass]:
     """Those of one experience, by batch size. They are kept here because a checkpoint cannot hold them."""
     return {}
 

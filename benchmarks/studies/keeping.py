@@ -2,8 +2,8 @@
 
 python benchmarks/studies/keeping.py FOLDER run CONFIG --output DIR --methods NAME --seeds N
 
-It is for one run of PODNet or AANet on one device. FOLDER/step-N.pt holds the weights at the "start", when
-"trained", and as the plugins left them ("final"), with the "exemplars" and the "final_exemplars".
+It is for one run of PODNet, AANet or DyTox on one device. FOLDER/step-N.pt holds the weights at the "start",
+when "trained", and as the plugins left them ("final"), with the "exemplars" and the "final_exemplars".
 """
 
 import os
@@ -18,14 +18,14 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace.experiments.cli import main
-from avalanche_subspace.strategies import PODNet
+from avalanche_subspace.strategies.base import ExemplarStrategy
 
 
-def weights(strategy: PODNet) -> dict[str, Tensor]:
+def weights(strategy: ExemplarStrategy) -> dict[str, Tensor]:
     return {name: tensor.to("cpu", copy=True) for name, tensor in strategy.model.state_dict().items()}
 
 
-def picks(strategy: PODNet) -> list[dict[int, list[int]]]:
+def picks(strategy: ExemplarStrategy) -> list[dict[int, list[int]]]:
     """For each experience, each class's exemplars as positions in its data set."""
     return [{label: list(rows) for label, rows in each.items()} for _, each in strategy._exemplars]
 
@@ -33,14 +33,14 @@ def picks(strategy: PODNet) -> list[dict[int, list[int]]]:
 @contextmanager
 def keeping(folder: Path) -> Iterator[None]:
     """It leaves the strategy's state alone, so a run can be resumed with it or without it."""
-    begin, end = PODNet._begin_experience, PODNet._end_experience
+    begin, end = ExemplarStrategy._begin_experience, ExemplarStrategy._end_experience
     folder.mkdir(parents=True, exist_ok=True)
 
-    def begin_and_keep(strategy: PODNet, *args: Any, **kwargs: Any) -> None:
+    def begin_and_keep(strategy: ExemplarStrategy, *args: Any, **kwargs: Any) -> None:
         begin(strategy, *args, **kwargs)
         torch.save(weights(strategy), folder / f"start-{strategy.clock.train_exp_counter}.pt")
 
-    def end_and_keep(strategy: PODNet, **kwargs: Any) -> None:
+    def end_and_keep(strategy: ExemplarStrategy, **kwargs: Any) -> None:
         step = strategy.clock.train_exp_counter
         record = {"trained": weights(strategy), "exemplars": picks(strategy)}
         if step:
@@ -49,7 +49,7 @@ def keeping(folder: Path) -> Iterator[None]:
         record |= {"final": weights(strategy), "final_exemplars": picks(strategy)}
         torch.save(record, folder / f"step-{step}.pt")
 
-    with patch.multiple(PODNet, _begin_experience=begin_and_keep, _end_experience=end_and_keep):
+    with patch.multiple(ExemplarStrategy, _begin_experience=begin_and_keep, _end_experience=end_and_keep):
         yield
 
 

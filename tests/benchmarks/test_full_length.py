@@ -1,14 +1,17 @@
+from functools import partial
+
 import pytest
 import torch
 
 from avalanche_subspace import EOPCPlugin, GaussianHeadPlugin
 from avalanche_subspace.core.tensors import flatten
 from avalanche_subspace.experiments.run.streams import Streams
-from avalanche_subspace.strategies import AANet, PODNet
+from avalanche_subspace.strategies import AANet, DyTox, PODNet
 from benchmarks.studies import full_length
-from benchmarks.studies.graphed import GraphedAANet, GraphedPODNet
+from benchmarks.studies.graphed import GraphedAANet, GraphedDyTox, GraphedPODNet
 from benchmarks.studies.keeping import keeping, picks
 from tests.helpers import seed_everything
+from tests.strategies import helpers
 from tests.strategies.helpers import make, pictures
 
 EOPC = {"epochs": 2, "switch_point": 0.6, "head_start": "kaiming"}
@@ -22,8 +25,12 @@ def trained(kind, experiences=2, **options):
     return strategy
 
 
-@pytest.mark.parametrize(("graphed", "plain"), [(GraphedPODNet, PODNet), (GraphedAANet, AANet)])
-def test_recorded_passes_train_as_the_strategy_does(graphed, plain, device):
+@pytest.mark.parametrize(
+    ("graphed", "plain"), [(GraphedPODNet, PODNet), (GraphedAANet, AANet), (GraphedDyTox, DyTox)]
+)
+def test_recorded_passes_train_as_the_strategy_does(graphed, plain, device, monkeypatch):
+    # Recording draws random numbers, so stochastic depth would drop other samples.
+    monkeypatch.setattr(helpers, "small_transformer", partial(helpers.small_transformer, drop_path=0))
     with torch.backends.cudnn.flags(enabled=False):  # It picks kernels that round differently.
         ours, theirs = (trained(kind, device=device, train_mb_size=10).model for kind in (graphed, plain))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-3, rtol=1e-3)

@@ -30,7 +30,7 @@ def small_transformer(**options):
 
 
 def make(kind, plugins=(), **options):
-    if kind is DyTox:
+    if issubclass(kind, DyTox):
         model = small_transformer()
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0.01)
         options = {"warmup_epochs": 1, "repeats": 1, "finetune_lr": 0.01} | options

@@ -8,7 +8,7 @@ notes: |
 benchmark: {type: HalfFirstCIFAR100, steps: 5, seed: 1993}
 model: {type: PODResNet, blocks: 2}
 optimizer: {type: SGD, lr: 0.1, momentum: 0.9, weight_decay: 5.0e-4}
-training: {first_epochs: 20, train_epochs: 10, finetune_epochs: 10, train_mb_size: 128}
+training: {first_epochs: 20, train_epochs: 10, finetune_epochs: 10, train_mb_size: 128, eval_mb_size: 1000}
 metrics: []
 threads: 1
 seeds: [0, 1]
@@ -18,10 +18,10 @@ share_first_experience: true
 
 methods:
   aanet:
-    strategy: AANet
+    strategy: benchmarks.studies.graphed.GraphedAANet
   aanet_eopc:
-    strategy: AANet
+    strategy: benchmarks.studies.graphed.GraphedAANet
     plugins: [EOPCPlugin]
   aanet_code:
-    strategy: AANet
+    strategy: benchmarks.studies.graphed.GraphedAANet
     plugins: [{type: EOPCPlugin, recipe: code, switch_point: 0.9, radius: 0, ensemble_radius: 0.01}]

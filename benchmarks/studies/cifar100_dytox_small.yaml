@@ -8,7 +8,7 @@ notes: |
 benchmark: {type: HalfFirstCIFAR100, steps: 5, seed: 1993}
 model: {type: DyToxTransformer, width: 96, depth: 2, heads: 4}
 optimizer: {type: AdamW, lr: 2.0e-3, weight_decay: 1.0e-6}
-training: {first_epochs: 25, train_epochs: 15, warmup_epochs: 1, finetune_epochs: 20, finetune_lr: 2.0e-4, repeats: 1, train_mb_size: 128}
+training: {first_epochs: 25, train_epochs: 15, warmup_epochs: 1, finetune_epochs: 20, finetune_lr: 2.0e-4, repeats: 1, train_mb_size: 128, eval_mb_size: 1000}
 metrics: []
 threads: 1
 seeds: [0, 1]
@@ -18,10 +18,10 @@ share_first_experience: true
 
 methods:
   dytox:
-    strategy: DyTox
+    strategy: benchmarks.studies.graphed.GraphedDyTox
   dytox_eopc:
-    strategy: DyTox
+    strategy: benchmarks.studies.graphed.GraphedDyTox
     plugins: [EOPCPlugin]
   dytox_code:
-    strategy: DyTox
+    strategy: benchmarks.studies.graphed.GraphedDyTox
     plugins: [{type: EOPCPlugin, recipe: code, switch_point: 0.9, radius: 0, ensemble_radius: 0.01}]
