@@ -21,13 +21,13 @@ from avalanche_subspace.hosts.avalanche.batches import read_batch
 from avalanche_subspace.hosts.avalanche.strategy import publish
 from avalanche_subspace.models.podnet import PODBlock
 from avalanche_subspace.strategies import AANet, DyTox, PODNet, losses
-from avalanche_subspace.strategies.base import ExemplarStrategy
 
 Pass = Callable[[Tensor, Tensor], Tensor]
 
 
-class Graphed(ExemplarStrategy):
-    """
+class Graphed:
+    """A mixin that replaces the epoch of one of these strategies.
+
     Args:
         first_weights: a state dict that takes the place of the first experience's training.
         fused: whether ``torch.compile`` fuses the kernels of a block before they are recorded.
