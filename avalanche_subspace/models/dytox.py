@@ -60,8 +60,11 @@ class DyToxTransformer(IncrementalNetwork):
                     nn.init.zeros_(layer.bias)
         for block in blocks:
             block.attn.local_init()
-            # timm would build this buffer in the first forward pass, which may be part of a measurement.
-            block.attn.rel_indices = block.attn.get_rel_indices(patch_count)
+            # timm would build these in the first forward pass, which may be part of a measurement. Its older
+            # versions keep them in a plain attribute, which would stay behind when the model moves to a GPU.
+            offsets = block.attn.get_rel_indices(patch_count)
+            del block.attn.rel_indices
+            block.attn.register_buffer("rel_indices", offsets, persistent=False)
         self.tokens = nn.ParameterList()
         self.heads = nn.ModuleList()
         self.divergence_head: nn.Module | None = None
