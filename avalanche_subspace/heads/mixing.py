@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The weight of the random features' logits, relative to the Gaussians'. Accuracy is flat from 3 to 8.
-_RANDOM_WEIGHT = 6.0
-# The sum is calibrated by the best of these scales (inverse temperatures), from 1 down to about 1 / 7.
-_SCALES = tuple(2 ** (-k / 8) for k in range(23))
+# The weight of the random features' logits, relative to the Gaussians'. On held-out samples the best one
+# lies between 6 and 24, depending on the data.
+_RANDOM_WEIGHT = 12.0
+# The sum is calibrated by the best of these scales (inverse temperatures), from 1 down to about 1 / 13.
+_SCALES = tuple(2 ** (-k / 6) for k in range(23))
 # Each task multiplies ``by_scale`` by this, since the best scale changes with the number of classes.
 _DECAY = 0.6
 # Dropping the random features is permanent, so it waits until ``alone`` or ``samples`` reaches its threshold.

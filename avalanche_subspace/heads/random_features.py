@@ -10,7 +10,7 @@ from avalanche_subspace.core.tensors import at_least_float32
 from avalanche_subspace.heads.scoring import StatisticsHead
 
 # There are this many random features for each given one, up to a limit. Memory grows with their square.
-_EXPANSION = 8
+_EXPANSION = 16
 _MAX_WIDTH = 5120
 # The variance that is added in every direction, relative to the mean variance within the classes. The
 # second part is multiplied by the number of random features, and divided by that of the samples.

@@ -70,7 +70,7 @@ class GaussianHead:
     which are held out of the statistics during that choice. For C classes and D features the head stores
     about 4 · D · (49 C + 2 D) bytes, in the model's own buffers.
 
-    While the backbone stays as it is, the head also fits a linear classifier on M = min(8 D, 5120) random
+    While the backbone stays as it is, the head also fits a linear classifier on M = min(16 D, 5120) random
     nonlinear features, and adds its logits. That takes 4 · M · (M + D + 2 C) more bytes. It is dropped for
     good if the held-out samples show no gain, once a drift is compensated, and past 400 classes. It is not
     used on a stream or with a half-life.
