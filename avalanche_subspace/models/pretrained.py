@@ -75,6 +75,7 @@ class _Backbone(nn.Module):
 class _Images(_Backbone):
     mean: Tensor
     deviation: Tensor
+    _has_checked_range = False
 
     def __init__(self, network: Any, frozen: bool, image_size: int | None, normalize: bool) -> None:
         super().__init__(network, frozen)
@@ -87,11 +88,12 @@ class _Images(_Backbone):
         self.register_buffer("deviation", deviation.clone() if normalize else torch.ones_like(deviation))
 
     def forward(self, x: Tensor) -> Tensor:
-        # On an accelerator this check would force a synchronisation in every step.
-        if x.is_cpu and (x.min() < 0 or x.max() > _MAX_PIXEL_VALUE):
+        # On an accelerator this check forces a synchronisation, so only the first batch gets it there.
+        if (x.is_cpu or not self._has_checked_range) and (x.min() < 0 or x.max() > _MAX_PIXEL_VALUE):
             raise ValueError(
                 "PretrainedVision normalises images itself, so the benchmark must leave them in [0, 1]"
             )
+        self._has_checked_range = True
         x = F.interpolate(x, self._image_size, mode=self._mode, antialias=True)
         return self.network((x - self.mean) / self.deviation)
 

@@ -59,6 +59,13 @@ def test_the_text_config_on_a_tiny_encoder(tmp_path, encoder):
         assert all(torch.equal(found[name], tensor) for name, tensor in start.items()) == is_frozen
 
 
+def test_normalised_images_are_refused_on_any_device(monkeypatch, device):
+    network = timm.create_model("test_resnet", num_classes=0)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: network)
+    with pytest.raises(ValueError, match=r"in \[0, 1\]"):
+        PretrainedVision("any").to(device)(torch.randn(2, 3, 32, 32, device=device))
+
+
 def test_a_vision_model_does_its_own_preprocessing(monkeypatch):
     network = timm.create_model("test_resnet", num_classes=0).eval()
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: network)
@@ -66,5 +73,5 @@ def test_a_vision_model_does_its_own_preprocessing(monkeypatch):
     mean, deviation = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     assert not network.training and not any(parameter.requires_grad for parameter in network.parameters())
     torch.testing.assert_close(model.features(x), network((x - mean) / deviation))
-    with pytest.raises(ValueError, match=r"in \[0, 1\]"):
+    with pytest.raises(ValueError, match=r"in \[0, 1\]"):  # A CPU checks the later batches too.
         model(x - 0.5)
