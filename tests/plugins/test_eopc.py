@@ -13,7 +13,9 @@ from avalanche_subspace import EOPCPlugin
 from avalanche_subspace.hosts.avalanche.exemplars import Exemplars, classes_of
 from avalanche_subspace.hosts.avalanche.replay import find_forward, find_memory
 from avalanche_subspace.hosts.avalanche.strategy import measuring
+from avalanche_subspace.methods.eopc.connect import _refuse_ruined
 from avalanche_subspace.models import MultiHeadMLP
+from avalanche_subspace.paths.settings import RECIPES
 from tests.helpers import (
     SIZE,
     Hooks,
@@ -38,9 +40,11 @@ def eopc(**options):
 @pytest.mark.parametrize("recipe", ["default", "paper", "code"])
 def test_avalanches_replay_strategies_work_as_they_are(kind, recipe, device):
     trained = []
+    # The published radius of 6 is for ResNet-32. One draw of that noise in eight ruins this tiny network.
+    noise = {} if recipe == "default" else {"radius": 0.5, "ensemble_radius": 0.5}
     plugins = [
         Hooks(after_training_exp=lambda s: trained.append(weights(s.model))),
-        eopc(recipe=recipe, head_start=None),
+        eopc(recipe=recipe, head_start=None, **noise),
     ]
     strategy = strategy_for(
         network("fixed", nn.BatchNorm1d(8)), plugins, kind, device=device, train_mb_size=8
@@ -51,6 +55,14 @@ def test_avalanches_replay_strategies_work_as_they_are(kind, recipe, device):
     assert change > 1e-3
     assert list(logged(strategy, "EOPC/loss")) == [0, 1, 2, 3]
     assert list(logged(strategy, "EOPC/memory_accuracy_old_after")) == [1, 2]
+
+
+def test_a_ruined_model_names_the_noise_as_a_cause_only_if_there_is_any():
+    before, after = {"old": 0.8, "new": 0.9}, {"old": 0.1, "new": 0.2}
+    with pytest.raises(FloatingPointError, match="ensemble_radius=6 is too large"):
+        _refuse_ruined(before, after, RECIPES["code"])
+    with pytest.raises(FloatingPointError, match=r"has diverged\. It has lost"):
+        _refuse_ruined(before, after, RECIPES["default"])
 
 
 @pytest.mark.parametrize("kind", [Replay, ICaRL, DER, ER_ACE])

@@ -128,7 +128,7 @@ def connect(
             accuracy_after = memory.accuracies(plan.accuracy_samples)
             tensors = _copy_live_tensors(endpoints)
             if losses:
-                _refuse_ruined(accuracy_before, accuracy_after)
+                _refuse_ruined(accuracy_before, accuracy_after, chosen)
     finally:
         endpoints.load_end()
 
@@ -162,10 +162,13 @@ def _fit_path(
     return path, list(tqdm(losses, "EOPC", epochs, leave=False, unit="epoch", disable=not progress))
 
 
-def _refuse_ruined(before: Mapping[str, float], after: Mapping[str, float]) -> None:
+def _refuse_ruined(before: Mapping[str, float], after: Mapping[str, float], settings: PathSettings) -> None:
     """A fit may diverge and still end with a modest loss, if it leaves the model's units dead."""
     if all(after[group] < _RUINED_SHARE * before[group] for group in before):
-        raise FloatingPointError("EOPC's fit has diverged, and has lost both the old and the new classes")
+        cause = "EOPC's fit has diverged"
+        if settings.ensemble_radius:
+            cause += f", or ensemble_radius={settings.ensemble_radius:g} is too large for this model"
+        raise FloatingPointError(f"{cause}. It has lost both the old and the new classes")
 
 
 def _changed_share(endpoints: Endpoints) -> float:
