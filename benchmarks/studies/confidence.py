@@ -1,8 +1,9 @@
 """The calibration of each finished Gaussian head in an output folder, and its detection of unknown classes.
 
-python -m benchmarks.studies.confidence OUTPUT reports/NAME [--unknown TEXTS.csv]
+python benchmarks/studies/confidence.py OUTPUT reports/NAME [--unknown TEXTS.csv]
 
 The runs must have a frozen backbone, whose cached features are used. The result is ``confidence.csv``.
+Run it as a script: an imported ``benchmarks`` would count as the user's code, and so name another cache.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from avalanche_subspace import GaussianHead, load_model
 from avalanche_subspace.experiments import storage
 from avalanche_subspace.experiments.config.schema import Settings, load_config
 from avalanche_subspace.experiments.folder import OutputFolder, RunFolder
+from avalanche_subspace.experiments.run.assembly import choose_device
 from avalanche_subspace.experiments.run.feature_cache import FeatureCache, attached
 from avalanche_subspace.experiments.run.streams import streams_of
 from avalanche_subspace.hosts.avalanche.batches import read_batch
@@ -46,15 +48,16 @@ def tokens_of(file: Path, settings: Settings) -> Tensor:
 @torch.no_grad()
 def measure(run: RunFolder, unknown: Path | None) -> dict[str, Any]:
     settings = load_config(run.config).settings(METHOD)
-    streams, model = streams_of(settings), load_model(run.path)
+    device = choose_device(settings.device, 0)
+    streams, model = streams_of(settings), load_model(run.path).to(device)
     batches = [
         read_batch(experience.dataset.eval(), rows)
         for experience in streams.test
         for rows in torch.arange(len(experience.dataset)).split(BATCH_SIZE)
     ]
     labels = torch.cat([batch[1] for batch in batches])
-    with attached(FeatureCache.filled(model, streams, settings, torch.device("cpu")), model):
-        logits = torch.cat([model(batch[0]) for batch in batches])
+    with attached(FeatureCache.filled(model, streams, settings, device), model):
+        logits = torch.cat([model(batch[0].to(device)).cpu() for batch in batches])
         row = {
             "model": settings.model["name"],
             "order": storage.read_json(run.result)["order"],
@@ -65,7 +68,7 @@ def measure(run: RunFolder, unknown: Path | None) -> dict[str, Any]:
         if unknown:
             head = GaussianHead(model)
             inputs = [*(batch[0] for batch in batches), *tokens_of(unknown, settings).split(BATCH_SIZE)]
-            scores = torch.cat([head.novelty(each) for each in inputs])
+            scores = torch.cat([head.novelty(each.to(device)).cpu() for each in inputs])
             row["auroc"] = roc_auc_score(torch.arange(len(scores)) >= len(labels), scores)
     return row
 

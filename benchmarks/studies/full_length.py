@@ -1,4 +1,4 @@
-"""Studies of the models of a full-length run, which keeping.py has saved in FOLDER.
+"""Studies of the models of a full-length run, whose steps keeping.py has saved in FOLDER.
 
 python -m benchmarks.studies.full_length accuracy FOLDER --output FILE
     writes the accuracy on each experience before EOPC, after it, and with the Gaussian head on those weights.

@@ -5,8 +5,8 @@ pass is recorded once and replayed. The arithmetic is the strategy's own, but wi
 a hook.
 """
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -61,12 +61,15 @@ class Graphed:
 
     def _pass(self, x: Tensor, y: Tensor) -> Tensor:
         self.model.zero_grad()
+        with _second_stream(x) as wait_for_teacher, torch.no_grad():
+            teacher = None if self.teacher is None else self._run_fast(self.teacher, x)
         outputs = self._run_fast(self.model, x)
+        wait_for_teacher()
         self.loss = self._classification_weight() * self._classification(
             outputs.scores, self.model.columns(y)
         )
-        if self.teacher is not None:
-            self.loss = self.loss + self._distil(outputs, x, y)
+        if teacher is not None:
+            self.loss = self.loss + self._distillation(outputs, teacher, y)
         self.backward()
         self.loss = self.loss.detach()
         return self.loss
@@ -117,10 +120,23 @@ class GraphedDyTox(Graphed, DyTox):
         return 1 - self._old_class_fraction
 
 
+@contextmanager
+def _second_stream(x: Tensor) -> Iterator[Callable[[], None]]:
+    """On a GPU, what runs inside overlaps with what follows, until the yielded function is called."""
+    if not x.is_cuda:
+        yield lambda: None
+        return
+    first, second = torch.cuda.current_stream(), _stream()
+    second.wait_stream(first)
+    with torch.cuda.stream(second):
+        yield partial(first.wait_stream, second)
+
+
 @lru_cache(maxsize=1)
 def _passes(strategy: Graphed, teacher: Any) -> dict[int, Pass]:
     """Those of one experience, by batch size. They are kept here because a checkpoint cannot hold them."""
     return {}
 
 
+_stream = cache(torch.cuda.Stream)
 _compiled = cache(partial(torch.compile, dynamic=False))

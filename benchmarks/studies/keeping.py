@@ -1,14 +1,15 @@
 """The runner's command, which also keeps each experience's models for later studies. Training is unchanged.
 
-python benchmarks/studies/keeping.py FOLDER run CONFIG --output DIR --methods NAME --seeds N
+python benchmarks/studies/keeping.py FOLDER run CONFIG --output DIR
 
-It is for one run of PODNet, AANet or DyTox on one device. FOLDER/step-N.pt holds the weights at the "start",
-when "trained", and as the plugins left them ("final"), with the "exemplars" and the "final_exemplars".
+It is for PODNet, AANet and DyTox, with one device a run. FOLDER/METHOD/seed-N/step-N.pt holds the weights at
+the "start", when "trained", and as the plugins left them ("final"), with the "exemplars" and the
+"final_exemplars".
 """
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from avalanche_subspace.experiments.cli import main
+from avalanche_subspace.experiments.run.trainer import RunTrainer
 from avalanche_subspace.strategies.base import ExemplarStrategy
 
 
@@ -53,8 +55,13 @@ def keeping(folder: Path) -> Iterator[None]:
         yield
 
 
+def train_and_keep(trainer: RunTrainer, train: Callable[[RunTrainer], None] = RunTrainer._train) -> None:
+    with keeping(Path(os.environ["KEPT_FOLDER"], trainer._run.folder)):
+        train(trainer)
+
+
 if __name__ == "__main__":
     os.environ["KEPT_FOLDER"] = sys.argv[1]
     sys.exit(main(sys.argv[2:]))
 elif __name__ == "__mp_main__":  # The runner trains in a worker, which imports this script under that name.
-    (_until_exit := keeping(Path(os.environ["KEPT_FOLDER"]))).__enter__()
+    RunTrainer._train = train_and_keep
