@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from avalanche_subspace.core.files import atomic_write
 from avalanche_subspace.core.isolation import evaluation_mode, private_randomness
 from avalanche_subspace.core.override import Override
+from avalanche_subspace.core.precision import full_precision
 from avalanche_subspace.core.progress import with_progress
 from avalanche_subspace.experiments.config.plan import digest
 from avalanche_subspace.experiments.config.schema import Settings
@@ -151,7 +152,12 @@ class FeatureCache:
 
     @torch.no_grad()
     def _run(self, backbone: nn.Module, batch: Tensor) -> Tensor:
-        with evaluation_mode(backbone), torch.autocast(self._device.type, torch.bfloat16, self._bfloat16):
+        # With TF32, a GPU's features depend on the batch size by up to 1 %, and would fail their check.
+        with (
+            evaluation_mode(backbone),
+            full_precision(self._device),
+            torch.autocast(self._device.type, torch.bfloat16, self._bfloat16),
+        ):
             features = backbone(batch.to(self._device, copy=True)).cpu()
         return features.float() if self._bfloat16 else features
 
