@@ -28,6 +28,8 @@ def _seeded():
 def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if request.param == "cuda" and request.node.callspec.params.get("head") == "cosine":
+        pytest.skip("Avalanche's CosineIncrementalClassifier keeps its logits on the CPU")
     return torch.device(request.param)
 
 

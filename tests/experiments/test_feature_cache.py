@@ -94,6 +94,25 @@ def test_a_stale_or_damaged_cache_is_never_used(change, tmp_path, cache, monkeyp
     assert work(tmp_path / "third", **changes)[1] < UNCACHED
 
 
+def test_tf32_does_not_make_the_cache_look_outdated(tmp_path, monkeypatch):
+    exact = Backbone.forward
+
+    def with_tf32(self, x):
+        return exact(self, x) * (1.01 if torch.backends.cudnn.allow_tf32 and len(x) == 1 else 1)
+
+    monkeypatch.setattr(Backbone, "forward", with_tf32)
+    work(tmp_path / "first")
+    assert work(tmp_path / "second")[1] < UNCACHED
+
+
+def test_a_file_that_another_run_deletes_is_computed_again(tmp_path, cache):
+    matrix, _ = work(tmp_path / "first")
+    file = next(cache.glob("*/*.pt"))
+    file.unlink()
+    (file.parent / "deleted.pt").symlink_to(file.parent / "nothing")  # It is listed, and cannot be read.
+    assert work(tmp_path / "second")[0] == matrix
+
+
 def test_an_interrupted_pass_goes_on(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setitem(globals(), "limit", [1500])

@@ -106,8 +106,6 @@ def test_lora_on_a_language_model(dtype):
 
 @pytest.mark.parametrize("head", ["growing", "cosine", "tasks"])
 def test_the_plugin_logs_a_whole_account_and_changes_no_bit(head, device):
-    if head == "cosine" and device.type != "cpu":
-        pytest.skip("Avalanche's CosineIncrementalClassifier keeps its logits on the CPU")
     outcomes = []
     for plugins in ([], [ForgettingPlugin(samples=20, every=3)]):
         seed_everything()

@@ -46,9 +46,9 @@ def test_avalanches_replay_strategies_work_as_they_are(kind, recipe, device):
         Hooks(after_training_exp=lambda s: trained.append(weights(s.model))),
         eopc(recipe=recipe, head_start=None, **noise),
     ]
-    strategy = strategy_for(
-        network("fixed", nn.BatchNorm1d(8)), plugins, kind, device=device, train_mb_size=8
-    )
+    # After one epoch iCaRL is still at chance, where any change may halve its accuracy.
+    options = {"device": device, "train_mb_size": 8, "train_epochs": 6 if kind is ICaRL else 1}
+    strategy = strategy_for(network("fixed", nn.BatchNorm1d(8)), plugins, kind, **options)
     strategy.train(split_blobs().train_stream)
     change = torch.dist(weights(strategy.model), trained[-1]) / trained[-1].norm()
     assert logged(strategy, "EOPC/relative_weight_change")[2] == pytest.approx(change.item(), rel=1e-4)

@@ -185,7 +185,10 @@ class FeatureCache:
 
     def _read_new_files(self) -> None:
         for file in sorted(set(self.folder.glob("*.pt")) - self._read_files):
-            content = file.read_bytes()
+            try:
+                content = file.read_bytes()
+            except FileNotFoundError:  # A parallel run has found it outdated.
+                continue
             if file.name == _file_name(content):  # A damaged file is skipped, and its part is computed again.
                 data = torch.load(io.BytesIO(content), weights_only=True)
                 self._features |= zip(data["keys"], data["features"], strict=True)
