@@ -1,7 +1,7 @@
 description: AANet on CIFAR-100 in 5 steps at full length, alone and with EOPC, from one first experience.
 cost: needs a GPU; downloads CIFAR-100
 notes: |
-  This is the protocol of `cifar100_podnet`, unshortened, from stored first weights. On a GPU the passes are replayed as CUDA graphs.
+  This has not been run. It is the protocol of `cifar100_podnet`, unshortened, from stored first weights. On a GPU the passes are replayed as CUDA graphs.
   `aanet_code` has the settings that the authors use for AANet. Wen et al. publish an incremental accuracy of 66.53 for AANet
   and 67.55 with EOPC, from one run each.
 

@@ -1,5 +1,5 @@
 description: PODNet on CIFAR-100 in 5 steps at full length, alone and with EOPC, from one first experience.
-cost: about 7 core-hours a method, and not yet timed on a GPU; downloads CIFAR-100
+cost: about 7 core-hours a method, or under 12 minutes on an NVIDIA H200; downloads CIFAR-100
 notes: |
   This is the protocol of `cifar100_podnet_full`, unshortened, from stored first weights. On a GPU the passes are replayed as CUDA graphs.
   Wen et al. publish an incremental accuracy of 65.47 for PODNet and 66.68 with EOPC, from one run each.
