@@ -4,7 +4,7 @@ benchmark:
   label_column: category
   max_length: 48
   return_task_id: false
-  seed: 0
+  seed: 2
   fixed_class_order: null
   first_experience_classes: null
   train_file: clinc150/train.csv
@@ -151,7 +151,7 @@ methods:
       type: PretrainedText
       task_heads: false
       frozen: true
-      name: sentence-transformers/all-MiniLM-L6-v2
+      name: facebook/bart-base
     optimizer:
       type: SGD
       lr: 0.01
@@ -179,6 +179,10 @@ methods:
       peval_mode: epoch
     accumulate: 1
     grid:
+    - benchmark.tokenizer:
+      - facebook/bart-base
+      model.name:
+      - facebook/bart-base
     - benchmark.tokenizer:
       - sentence-transformers/all-MiniLM-L6-v2
       model.name:
