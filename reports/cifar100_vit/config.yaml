@@ -2,7 +2,7 @@ benchmark:
   type: SplitCIFAR100
   first_exp_with_half_classes: false
   return_task_id: false
-  seed: 0
+  seed: 2
   fixed_class_order: null
   shuffle: true
   class_ids_from_zero_in_each_exp: false
@@ -49,7 +49,7 @@ shortened: null
 online: null
 device: auto
 threads: 1
-bfloat16: true
+bfloat16: false
 compile: false
 cache_features: true
 loggers: []
