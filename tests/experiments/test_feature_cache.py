@@ -5,7 +5,7 @@ import torch
 from avalanche.core import SupervisedPlugin
 from torch import nn
 
-from avalanche_subspace.experiments.run.feature_cache import FOLDER_VARIABLE
+from avalanche_subspace.experiments.run.feature_cache import FOLDER_VARIABLE, _file_name
 from avalanche_subspace.experiments.run.frozen_backbone import find_frozen_backbone
 from avalanche_subspace.models.study import OneHead
 from tests.experiments.helpers import result, run_here
@@ -44,6 +44,11 @@ class Perturb(SupervisedPlugin):
     @torch.no_grad()
     def before_training_exp(self, strategy, **kwargs):
         strategy.model.features.weight.add_(0.3)
+
+
+class PerturbData(SupervisedPlugin):
+    def before_training_exp(self, strategy, **kwargs):
+        strategy.model.features.weight.data.add_(0.3)
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +99,16 @@ def test_a_stale_or_damaged_cache_is_never_used(change, tmp_path, cache, monkeyp
     assert work(tmp_path / "third", **changes)[1] < UNCACHED
 
 
+def test_stale_features_are_found_although_the_first_file_is_right(tmp_path, cache):
+    matrix, _ = work(tmp_path / "first")
+    files = sorted(cache.glob("*/*.pt"), key=lambda file: min(torch.load(file)["keys"]))
+    for file in files[1:]:
+        data = torch.load(file)
+        torch.save(data | {"features": data["features"].roll(1, 0)}, file)
+        file.rename(file.with_name(_file_name(file.read_bytes())))
+    assert work(tmp_path / "second")[0] == matrix
+
+
 def test_tf32_does_not_make_the_cache_look_outdated(tmp_path, monkeypatch):
     exact = Backbone.forward
 
@@ -123,6 +138,11 @@ def test_an_interrupted_pass_goes_on(tmp_path, monkeypatch):
 def test_weights_that_change_during_the_run_are_not_looked_up(tmp_path):
     method = {"plugins": [f"{__name__}.Perturb", "GaussianHeadPlugin"]}
     assert work(tmp_path / "on", method)[0] == work(tmp_path / "off", method, cache_features=False)[0]
+
+
+def test_an_edit_that_the_cache_cannot_see_in_time_is_an_error(tmp_path):
+    with pytest.raises(Exception, match=r"edited through \.data"):
+        work(tmp_path / "out", {"plugins": [f"{__name__}.PerturbData", "GaussianHeadPlugin"]})
 
 
 def test_only_a_frozen_module_whose_samples_are_independent_is_a_backbone():

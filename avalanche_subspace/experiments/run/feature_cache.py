@@ -93,17 +93,17 @@ class FeatureCache:
         """Inside, the backbone of this model looks its features up, as long as it has not changed."""
         backbone = model.get_submodule(self._name)
         compute = backbone.forward
-        parameters = list(backbone.parameters())
-        versions = [parameter._version for parameter in parameters]
+        tensors = [*backbone.parameters(), *backbone.buffers()]
+        versions = [tensor._version for tensor in tensors]
         has_buffers = any(True for _ in backbone.buffers())
-        is_unchanged = _tensors_digest(backbone.state_dict().values()) == self._weights_digest
+        is_unchanged = self._has_same_weights(backbone)
 
         def forward(*inputs: Any, **options: Any) -> Any:
             nonlocal is_unchanged
             is_training = any(module.training for module in backbone.modules())
             # A pass in training mode may update running statistics.
-            is_unchanged &= versions == [p._version for p in parameters] and not (is_training and has_buffers)
-            needs_gradient = any(tensor.requires_grad for tensor in (*parameters, *inputs[:1]))
+            is_unchanged &= versions == [t._version for t in tensors] and not (is_training and has_buffers)
+            needs_gradient = any(tensor.requires_grad for tensor in (*tensors, *inputs[:1]))
             if is_unchanged and len(inputs) == 1 and not (options or is_training or needs_gradient):
                 found = [self._features.get(key) for key in _row_digests(inputs[0])]
                 if found and all(row is not None for row in found):
@@ -114,6 +114,18 @@ class FeatureCache:
             Override.install(backbone, "forward", forward)
             stack.callback(backbone.forward.remove)  # type: ignore[attr-defined]
             yield
+        if (
+            is_unchanged
+            and versions == [t._version for t in tensors]
+            and not self._has_same_weights(backbone)
+        ):
+            raise RuntimeError(
+                "The frozen backbone's weights were replaced, or edited through .data, while its cached "
+                "features were in use. Give cache_features: false."
+            )
+
+    def _has_same_weights(self, backbone: nn.Module) -> bool:
+        return _tensors_digest(backbone.state_dict().values()) == self._weights_digest
 
     def _fill(self, backbone: nn.Module, datasets: list[Any]) -> None:
         samples: dict[str, _Sample] = {}
@@ -140,7 +152,9 @@ class FeatureCache:
 
     def _discard_if_outdated(self, backbone: nn.Module, samples: dict[str, _Sample]) -> None:
         tolerance = _BFLOAT16_TOLERANCE if self._bfloat16 else _TOLERANCE
-        for key in sorted(samples.keys() & self._features.keys())[:_CHECKED_SAMPLES]:
+        keys = sorted(samples.keys() & self._features.keys())
+        # Neighbouring keys share a file, so the checks are spread over all of them.
+        for key in keys[:: max(len(keys) // _CHECKED_SAMPLES, 1)][:_CHECKED_SAMPLES]:
             dataset, row = samples[key]
             [fresh] = self._run(backbone, read_batch(dataset, torch.tensor([row]))[0])
             cached = self._features[key]
