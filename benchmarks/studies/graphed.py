@@ -2,7 +2,7 @@
 
 Launching these networks' small kernels takes longer than running them, so on a GPU each forward and backward
 pass is recorded once and replayed. The arithmetic is the strategy's own, but within an epoch only EOPC gets
-a hook.
+a hook. The graphs are recorded on the current GPU, so choose another one with CUDA_VISIBLE_DEVICES.
 """
 
 from collections.abc import Callable, Iterator
@@ -51,7 +51,8 @@ class Graphed:
         for inputs, labels in zip(x.split(self.train_mb_size), y.split(self.train_mb_size), strict=True):
             if len(inputs) not in passes:
                 passes[len(inputs)] = self._recorded(inputs, labels) if x.is_cuda else self._pass
-            total += len(inputs) * passes[len(inputs)](inputs, labels)
+            self.loss = passes[len(inputs)](inputs, labels)
+            total += len(inputs) * self.loss
             self.optimizer_step()
             self.mbatch = [inputs, labels]
             for counter in (self.clock, *(p for p in self.plugins if isinstance(p, EOPCPlugin))):

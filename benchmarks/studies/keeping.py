@@ -4,7 +4,7 @@ python benchmarks/studies/keeping.py FOLDER run CONFIG --output DIR
 
 It is for PODNet, AANet and DyTox, with one device a run. FOLDER/METHOD/seed-N/step-N.pt holds the weights at
 the "start", when "trained", and as the plugins left them ("final"), with the "exemplars" and the
-"final_exemplars".
+"final_exemplars". Step 0 has no "start".
 """
 
 import os

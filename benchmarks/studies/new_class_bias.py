@@ -5,10 +5,11 @@ python -m benchmarks.studies.new_class_bias CONFIG METHOD FOLDER --output FILE [
 FOLDER holds the steps that keeping.py has saved of a run of PODNet or DyTox. Each row of the result has one
 step's accuracy on the test images of the old and of the new classes, and these gains over the trained model:
 
-- ``offset_gain``: that of the best constant taken from the new classes' logits. It is chosen on the test
-  images themselves, so it is an upper bound on what a correction of the bias can gain.
-- ``PART_at_X``: that of moving a part of the model back to position X on the line from the step's start. The
-  ``head`` is what the strategy finetunes, and the ``backbone`` is the rest. The new classes' weights stay.
+- ``offset_gain``: that of subtracting a constant from the new classes' logits. The best one is chosen on the
+  test images themselves, so no other constant gains more.
+- ``PART_at_X``: for each of the ``--positions``, that of giving a part of the model the weights
+  X · trained + (1 − X) · previous. The ``head`` is what the strategy finetunes, and the ``backbone`` is the
+  rest. The new classes' weights stay as they were trained.
 """
 
 import argparse
