@@ -72,7 +72,7 @@ class GaussianHead:
 
     While the backbone stays as it is, the head also fits a linear classifier on M = min(16 D, 5120) random
     nonlinear features, and adds its logits. That takes 4 · M · (M + D + 2 C) more bytes. It is dropped for
-    good if the held-out samples show no gain, once a drift is compensated, and past 400 classes. It is not
+    good if the held-out samples rule a gain out, once a drift is compensated, and past 400 classes. It is not
     used on a stream or with a half-life.
 
     In a state dict, the entries of a last ``nn.Linear`` hold the Gaussians' linear discriminant. So a loader
